@@ -1,0 +1,56 @@
+"""The compiled library of CUDA kernels, which a build without nvcc does not have."""
+
+import ctypes
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ._version import __version__
+
+_PATH = Path(__file__).with_name("libfp8blk.so")
+IS_BUILT = _PATH.exists()
+HOW_TO_BUILD = (
+    "got CUDA tensors, but this fp8blk was built without nvcc and has only the CPU ops; to get the CUDA "
+    "kernels, put the CUDA toolkit's nvcc on PATH and install again from the source folder "
+    "(pip install --force-reinstall --no-deps .), or install a wheel that was built with nvcc"
+)
+
+
+def load_kernels() -> None:
+    """Register the CUDA kernels. The schemas must be defined first."""
+    torch.ops.load_library(str(_PATH))
+
+
+@functools.cache
+def _exports() -> ctypes.CDLL:
+    exports = ctypes.CDLL(str(_PATH))
+    exports.fp8blk_build_info.argtypes = []
+    exports.fp8blk_build_info.restype = ctypes.c_char_p
+    exports.fp8blk_set_options.argtypes = [ctypes.c_int64]
+    exports.fp8blk_set_options.restype = None
+    return exports
+
+
+def set_ambient_options(options: int) -> None:
+    """Set what this thread's CUDA ops use when they are called with `options=-1`."""
+    if IS_BUILT:
+        _exports().fp8blk_set_options(options)
+
+
+def build_info() -> dict[str, Any]:
+    """Say what this installation was built with, without starting CUDA.
+
+    The keys are `version`, `cuda` (whether it has the CUDA kernels), `cuda_version`, `cuda_archs` and
+    `cutlass_version`. Without the kernels the last three are None, [] and None.
+    """
+    info = {
+        "version": __version__,
+        "cuda": IS_BUILT,
+        "cuda_version": None,
+        "cuda_archs": [],
+        "cutlass_version": None,
+    }
+    return info | json.loads(_exports().fp8blk_build_info()) if IS_BUILT else info

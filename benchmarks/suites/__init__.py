@@ -1,0 +1,12 @@
+"""Each suite is a module whose `cases(selection)` lists the rows of its table."""
+
+from importlib import import_module
+
+from ..contest import Case, Selection
+
+SUITES = ("gemm", "linear", "quantize", "cliffs", "layer", "host", "experts", "moe", "memory")
+
+
+def cases_of(suite: str, selection: Selection) -> list[Case]:
+    # Imported late: reports are made on machines without torch's CUDA build, Triton or fp8blk.
+    return list(import_module(f"{__name__}.{suite}").cases(selection))

@@ -1,0 +1,93 @@
+"""Peak memory of one call beyond its operands and its result, in megabytes.
+
+On the CPU it is the growth of the resident set; on the GPU it comes from the allocator's statistics.
+"""
+
+import ctypes
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import fp8blk
+
+from ..contest import Case, Contest, Entrant, Selection, label
+from ..mixture import random_mixture, random_routing
+from ..operands import (
+    OWN_CODES,
+    SAME_CODES,
+    Weight,
+    dequantize,
+    quantize,
+    random_activations,
+    random_codes,
+    random_scales,
+    relative_error,
+)
+from ..results import Outcome
+from ..timing import checked_outcomes
+
+MOE_SHAPES = [(experts, 8, 2048, 768) for experts in (32, 128, 512)]
+
+
+def cases(selection: Selection) -> Iterator[Case]:
+    on_cpu, on_gpu = (
+        partial(checked_outcomes, measure=measure) for measure in (_resident_peak, _allocator_peak)
+    )
+    for n, k in selection.shapes([(7168, 16384)]):
+        for m in selection.m((16, 512)):
+            yield Case("gemm cpu", label((n, k)), m, "all", partial(_gemm, m, n, k, "cpu"), on_cpu)
+        for m in selection.m((1, 128, 4096)) if torch.cuda.is_available() else ():
+            yield Case("gemm cuda", label((n, k)), m, "all", partial(_gemm, m, n, k, "cuda"), on_gpu)
+    for shape in selection.shapes(MOE_SHAPES) if torch.cuda.is_available() else ():
+        for tokens in selection.m((16, 512, 4096)):
+            yield Case("moe cuda", label(shape), tokens, "all", partial(_moe, tokens, *shape), on_gpu)
+
+
+def _gemm(m: int, n: int, k: int, device: str) -> Contest:
+    codes = random_codes(n, k, device=device)
+    w = Weight(codes, random_scales(codes))
+    a, a_scales = quantize(random_activations(m, k, device=device))
+
+    def error(out: Tensor) -> float:
+        return relative_error(dequantize(a, a_scales) @ w.dequantized().T, out)
+
+    return Contest(
+        [Entrant("MB", "ours", lambda _: fp8blk.gemm(a, a_scales, w.codes, w.scales), error, SAME_CODES)]
+    )
+
+
+def _moe(tokens: int, experts: int, top_k: int, hidden: int, intermediate: int) -> Contest:
+    mixture = random_mixture(experts, hidden, intermediate)
+    x = random_activations(tokens, hidden)
+    routing = random_routing(x, experts, top_k)
+    error = partial(relative_error, mixture.reference(x, *routing))
+    return Contest(
+        [Entrant("MB", "ours", lambda _: fp8blk.moe(x, *mixture.operands(), *routing), error, OWN_CODES)]
+    )
+
+
+def _allocator_peak(entrant: Entrant, outcome: Outcome) -> Tensor:
+    # Requested bytes, because the allocator may serve a request from a larger block.
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    result = entrant.call(-1)
+    outcome.value = (torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - result.nbytes) / 1e6
+    return result
+
+
+def _resident_peak(entrant: Entrant, outcome: Outcome) -> Tensor:
+    ctypes.CDLL(None).malloc_trim(0)  # Freed pages that are still resident would hide what the call takes.
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    before = _high_water_mark()
+    result = entrant.call(-1)
+    outcome.value = (_high_water_mark() - before - result.nbytes) / 1e6
+    return result
+
+
+def _high_water_mark() -> int:
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kilobytes)

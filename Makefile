@@ -1,0 +1,66 @@
+# Every target sets up .venv itself. docs/building.md describes them.
+
+PYTHON ?= python3
+TORCH_VERSION ?= 2.13.0
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTEST_ARGS ?=
+
+BIN := $(CURDIR)/.venv/bin
+VENV := .venv/ready-with-torch-$(TORCH_VERSION)
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint format install wheel sweep host clean
+.NOTPARALLEL:
+
+demo: install
+	"$(BIN)/python" examples/demo.py "$(MODEL)"
+
+# Run from an empty folder, so that `import fp8blk` can only find the installed wheel.
+test: lint install sweep host
+	@"$(BIN)/python" -c 'import torch; print("Testing on", \
+	  f"the CPU and {torch.cuda.get_device_name()}" if torch.cuda.is_available() else "the CPU: there is no GPU")'
+	outside=$$(mktemp -d) && trap 'rm -rf "$$outside"' EXIT && cd "$$outside" && \
+	  PYTHONPATH="$(CURDIR)/build/host" "$(BIN)/python" -m pytest "$(CURDIR)/tests" $(PYTEST_ARGS)
+
+CXX_SOURCES = $(shell find csrc benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+lint: $(VENV)
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	@"$(BIN)/clang-format" --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)
+	"$(BIN)/ruff" check --fix-only .
+	"$(BIN)/ruff" format .
+	@"$(BIN)/clang-format" -i $(CXX_SOURCES)
+
+# setuptools never empties build/lib*, so a deleted module would stay in the wheel.
+wheel: $(VENV)
+	rm -rf build/lib* dist/fp8blk-*.whl
+	"$(BIN)/pip" wheel --verbose --no-build-isolation --no-deps --wheel-dir dist .
+
+install: wheel
+	"$(BIN)/pip" install --quiet --force-reinstall --no-deps dist/fp8blk-*.whl
+
+sweep: wheel
+	@case $$(echo dist/fp8blk-*.whl) in \
+	  *-any.whl) echo "The wheel has the CPU ops alone, so fp8blk_sweep is not built either" ;; \
+	  *) "$(BIN)/cmake" --build build/cuda --target fp8blk_sweep ;; \
+	esac
+
+host: $(VENV)
+	"$(BIN)/cmake" -G Ninja -S . -B build/host -DPython_EXECUTABLE="$(BIN)/python" \
+	  -DFP8BLK_CUDA_LIBRARY=OFF -DFP8BLK_HOST_MODULE=ON
+	"$(BIN)/cmake" --build build/host
+
+clean:
+	rm -rf build dist python/*.egg-info python/fp8blk/libfp8blk.so
+
+# Only CUTLASS's headers are used, so its package's dependencies are left out.
+$(VENV): requirements-dev.txt third_party/cutlass/requirements.txt
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
+	rm -f .venv/ready-with-torch-*
+	"$(BIN)/pip" install --quiet torch==$(TORCH_VERSION) -r requirements-dev.txt
+	"$(BIN)/pip" install --quiet --no-deps -r third_party/cutlass/requirements.txt
+	touch $@

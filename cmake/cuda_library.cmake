@@ -1,0 +1,73 @@
+# libfp8blk.so, and the tuning program that shares its kernels.
+
+include(cmake/cuda_archs.cmake)
+include(cmake/python_package.cmake)
+
+set(FP8BLK_CUDA_ARCHS "" CACHE STRING "GPU architectures; empty for all that have kernels")
+fp8blk_parse_cuda_archs("${FP8BLK_CUDA_ARCHS}" archs)
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # chosen for each file below
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+
+include(third_party/cutlass/cutlass.cmake)
+fp8blk_link_python_package(torch torch torch_root)
+
+# Sets `result` to the files matching the patterns. A file under a folder such as sm90/ is compiled for that
+# architecture alone, and left out when it is not selected; any other for all that are.
+function(fp8blk_glob_sources result)
+  file(GLOB_RECURSE sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS ${ARGN})
+  set(kept "")
+  foreach(source IN LISTS sources)
+    set(source_archs ${archs})
+    if(source MATCHES "/sm([0-9]+)/")
+      list(FILTER source_archs INCLUDE REGEX "^${CMAKE_MATCH_1}a$")
+    endif()
+    if(source_archs)
+      list(APPEND kept "${source}")
+    endif()
+    if(source MATCHES "\\.cu$")
+      list(TRANSFORM source_archs REPLACE "(.+)" "--generate-code=arch=compute_\\1,code=sm_\\1")
+      set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "${source_archs}")
+    endif()
+  endforeach()
+  set(${result} "${kept}" PARENT_SCOPE)
+endfunction()
+
+fp8blk_glob_sources(op_sources csrc/ops/*.cpp)
+fp8blk_glob_sources(cutlass_backend_sources csrc/gemm/cutlass_gemm*.cu)
+fp8blk_glob_sources(kernel_sources csrc/*.cpp csrc/*.cu)
+list(FILTER kernel_sources EXCLUDE REGEX "^csrc/bindings/")
+list(REMOVE_ITEM kernel_sources ${op_sources} ${cutlass_backend_sources})
+
+add_library(fp8blk_torch_free INTERFACE)
+target_include_directories(fp8blk_torch_free INTERFACE csrc)
+target_include_directories(fp8blk_torch_free SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(fp8blk_torch_free INTERFACE cutlass_headers ${CMAKE_DL_LIBS})
+
+add_library(fp8blk_kernels OBJECT ${kernel_sources})
+target_link_libraries(fp8blk_kernels PUBLIC fp8blk_torch_free)
+
+add_library(fp8blk_cutlass_backend OBJECT ${cutlass_backend_sources})
+target_link_libraries(fp8blk_cutlass_backend PUBLIC fp8blk_torch_free)
+
+add_library(fp8blk SHARED ${op_sources})
+list(JOIN archs "," arch_text)
+target_compile_definitions(fp8blk PRIVATE
+  TORCH_TARGET_VERSION=0x020a000000000000  # 2.10: the headers then offer nothing newer
+  FP8BLK_CUDA_ARCHS="${arch_text}")
+target_include_directories(fp8blk SYSTEM PRIVATE "${torch_root}/include")
+# No run path: `import torch` has loaded libtorch_cpu.so before this library is opened.
+target_link_libraries(fp8blk PRIVATE fp8blk_kernels fp8blk_cutlass_backend "${torch_root}/lib/libtorch_cpu.so")
+target_link_options(fp8blk PRIVATE
+  "LINKER:--no-undefined,--as-needed" "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+install(TARGETS fp8blk LIBRARY DESTINATION .)
+
+fp8blk_glob_sources(sweep_sources benchmarks/tuning/*.cu)
+if(sweep_sources)  # a source distribution has none
+  add_executable(fp8blk_sweep EXCLUDE_FROM_ALL ${sweep_sources})
+  target_link_libraries(fp8blk_sweep PRIVATE fp8blk_kernels)
+endif()

@@ -22,7 +22,7 @@ test: lint install sweep host
 	outside=$$(mktemp -d) && trap 'rm -rf "$$outside"' EXIT && cd "$$outside" && \
 	  PYTHONPATH="$(CURDIR)/build/host" "$(BIN)/python" -m pytest "$(CURDIR)/tests" $(PYTEST_ARGS)
 
-CXX_SOURCES = $(shell find csrc benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+CXX_SOURCES = $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 lint: $(VENV)
 	"$(BIN)/ruff" check .

@@ -28,7 +28,8 @@ class Fp8Linear(nn.Module):
         self.product = product
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.product(x.flatten(0, -2), self.w, self.w_scales, self.bias).unflatten(0, x.shape[:-1])
+        rows = x.flatten(0, -2).detach()  # no longer a view, so the compiler does not guard on x's own shape
+        return self.product(rows, self.w, self.w_scales, self.bias).unflatten(0, x.shape[:-1])
 
 
 def quantize_linears(model: nn.Module, product: Product = compiled_quantize_and_multiply) -> list[str]:

@@ -25,8 +25,9 @@ class _Unset(enum.Enum):
 
 
 class _State(threading.local):
-    # AMBIENT outside every config block. The functions read it, so that torch.compile guards on it.
-    options = AMBIENT
+    def __init__(self) -> None:
+        # AMBIENT outside every config block. Not a class default: dynamo would guard on the class alone.
+        self.options = AMBIENT
 
 
 state = _State()

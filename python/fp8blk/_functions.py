@@ -30,13 +30,20 @@ _masked_gemm = ops.masked_gemm.default
 _moe = ops.moe.default
 
 
+class _Default(float):
+    """Marks a float left out. Under `dynamic=True` a plain float turns symbolic, and costs a second trace."""
+
+
+_EPS, _NORM_EPS, _ONE = _Default(1e-10), _Default(1e-6), _Default(1.0)
+
+
 def _quantizer_keywords(scale_format: str, scale_layout: str, eps: float) -> dict[str, Any]:
     keywords: dict[str, Any] = {}
     if scale_format != "fp32":
         keywords["scale_format"] = scale_format
     if scale_layout != "tma":
         keywords["scale_layout"] = scale_layout
-    if eps != 1e-10:
+    if type(eps) is not _Default:
         keywords["eps"] = eps
     return keywords
 
@@ -58,7 +65,7 @@ def quantize(
     *,
     scale_format: str = "fp32",
     scale_layout: str = "tma",
-    eps: float = 1e-10,
+    eps: float = _EPS,
 ) -> tuple[Tensor, Tensor]:
     """Quantize activations, with one scale for each group of neighbouring values in a row.
 
@@ -97,7 +104,7 @@ def silu_mul_quantize(
     masked_m: Tensor | None = None,
     scale_format: str = "fp32",
     scale_layout: str = "tma",
-    eps: float = 1e-10,
+    eps: float = _EPS,
 ) -> tuple[Tensor, Tensor]:
     """Quantize `silu(gate) * up`, computed in fp32. The other arguments are those of `quantize`.
 
@@ -121,11 +128,11 @@ def rms_norm_quantize(
     weight: Tensor,
     residual: Tensor | None = None,
     *,
-    norm_eps: float = 1e-6,
+    norm_eps: float = _NORM_EPS,
     group_size: int = 128,
     scale_format: str = "fp32",
     scale_layout: str = "tma",
-    eps: float = 1e-10,
+    eps: float = _EPS,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Add a residual, apply RMSNorm and quantize. The other arguments are those of `quantize`.
 
@@ -141,7 +148,7 @@ def rms_norm_quantize(
         Codes, scales and `h`, which is a new tensor even without a residual.
     """
     keywords = _quantizer_keywords(scale_format, scale_layout, eps)
-    if norm_eps != 1e-6:
+    if type(norm_eps) is not _Default:
         keywords["norm_eps"] = norm_eps
     if group_size != 128:
         keywords["group_size"] = group_size
@@ -326,7 +333,7 @@ def moe(
     *,
     block_size: Sequence[int] = (128, 128),
     activation: str = "silu",
-    routed_scaling_factor: float = 1.0,
+    routed_scaling_factor: float = _ONE,
     apply_router_weight_on_input: bool = False,
     combine: bool = True,
 ) -> Tensor:
@@ -350,7 +357,7 @@ def moe(
     keywords = _product_keywords(block_size)
     if activation != "silu":
         keywords["activation"] = activation
-    if routed_scaling_factor != 1.0:
+    if type(routed_scaling_factor) is not _Default:
         keywords["routed_scaling_factor"] = routed_scaling_factor
     if apply_router_weight_on_input:
         keywords["apply_router_weight_on_input"] = True

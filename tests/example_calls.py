@@ -1,0 +1,85 @@
+"""One good call of each op, with every optional tensor given."""
+
+import torch
+
+from operands import random_operand, random_pair, stored_as
+
+OPS = (
+    "quantize",
+    "dequantize",
+    "silu_mul_quantize",
+    "rms_norm_quantize",
+    "quantize_weight",
+    "dequantize_weight",
+    "pack_ue8m0",
+    "unpack_ue8m0",
+    "tma_layout",
+    "gemm",
+    "linear",
+    "grouped_gemm",
+    "masked_gemm",
+    "moe",
+)
+PRODUCTS = OPS[-5:]
+E, N, K = 3, 192, 256
+
+
+def example_call(op, device, m=5):
+    """Arguments by name. Every row is live, so that all of the result is specified."""
+
+    def floats(*shape):
+        return torch.randn(shape, device=device).bfloat16()
+
+    def counts(*entries):
+        return torch.tensor(entries, dtype=torch.int32, device=device)
+
+    def weight(name, *shape, scales_name=None):
+        codes, scales, _ = random_operand(*shape, device=device, block_size=(128, 128))
+        return {name: codes, scales_name or f"{name}_scales": scales}
+
+    def pair(a_shape, w_shape):
+        a, w = random_pair(a_shape, w_shape, device)
+        return {"a": a.codes, "a_scales": a.scales, "w": w.codes, "w_scales": w.scales}
+
+    match op:
+        case "quantize":
+            return {"x": floats(m, K)}
+        case "dequantize":
+            q, scales, _ = random_operand(m, K, device=device, block_size=(1, 128))
+            return {"q": q, "scales": scales}
+        case "silu_mul_quantize":
+            return {"x": floats(E, m, 2 * K), "masked_m": counts(m, m, m)}
+        case "rms_norm_quantize":
+            return {"x": floats(m, K), "weight": floats(K), "residual": floats(m, K)}
+        case "quantize_weight":
+            return {"w": floats(N, K)}
+        case "dequantize_weight":
+            return weight("q", N, K, scales_name="scales")
+        case "pack_ue8m0" | "tma_layout":
+            return {"scales": torch.full((m, 6), 0.5, device=device)}
+        case "unpack_ue8m0":
+            return {"packed": stored_as(torch.full((m, 6), 0.5, device=device), torch.int32), "groups": 6}
+        case "gemm":
+            return pair((m, K), (N, K)) | {"bias": floats(N)}
+        case "linear":
+            scale = torch.tensor([0.01], device=device)
+            return {"x": floats(m, K), **weight("w", N, K), "bias": floats(N), "input_scale": scale}
+        case "grouped_gemm":
+            return pair((m, K), (E, N, K)) | {"offsets": counts(m // 2, m // 2, m)}
+        case "masked_gemm":
+            return pair((E, m, K), (E, N, K)) | {"masked_m": counts(m, m, m)}
+        case "moe":
+            routing = {"topk_ids": torch.randint(E, (m, 2), device=device), "topk_weights": floats(m, 2)}
+            return {"x": floats(m, K), **weight("w13", E, 2 * N, K), **weight("w2", E, K, N), **routing}
+
+
+def raw(op):
+    return getattr(torch.ops.fp8blk, op).default
+
+
+def as_tuple(results):
+    return tuple(results) if isinstance(results, (tuple, list)) else (results,)
+
+
+def map_tensors(function, call):
+    return {name: function(v) if isinstance(v, torch.Tensor) else v for name, v in call.items()}

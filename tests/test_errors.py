@@ -1,0 +1,245 @@
+"""Bad calls. The CUDA library tests its own copy of each condition, and these tests keep the two in step."""
+
+import math
+import re
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+import fp8blk
+from example_calls import OPS, example_call, map_tensors, raw
+from operands import FP8
+
+F32, I32 = torch.float32, torch.int32
+
+
+def t(*shape, dtype=F32):
+    return torch.zeros(shape, dtype=torch.uint8 if dtype.itemsize == 1 else dtype).view(dtype)
+
+
+# One row for each sentence: the op, what differs from example_call's arguments, and how the message begins.
+BAD_CALLS = [
+    ("quantize", {"x": t(5, 256, dtype=FP8)}, "x has dtype torch.float8_e4m3fn, expected torch.bfloat16, "),
+    ("quantize", {"x": t()}, "x has shape (), expected dimensions [..., K]"),
+    ("quantize", {"group_size": 0}, "group_size is 0, expected a positive size or -1"),
+    ("quantize", {"scale_format": "e8m0"}, "scale_format is 'e8m0', expected 'fp32', 'pow2' or 'ue8m0'"),
+    ("quantize", {"scale_layout": "TMA"}, "scale_layout is 'TMA', expected 'tma', 'column' or 'row'"),
+    ("quantize", {"eps": -1.0}, "eps is -1.0, expected a finite float32 >= 0"),
+    (
+        "dequantize",
+        {"scales": t(5, 3)},
+        "scales has shape (5, 3), expected (5, 2) for q (5, 256) with group_size 128",
+    ),
+    ("dequantize", {"dtype": torch.float64}, "dtype is torch.float64, expected torch.bfloat16, "),
+    ("silu_mul_quantize", {"x": t(3, 5, 7)}, "x has shape (3, 5, 7), expected an even last dimension"),
+    ("silu_mul_quantize", {"x": t(3, 8)}, "x has shape (3, 8), expected dimensions [E, M, 2I]"),
+    ("silu_mul_quantize", {"masked_m": t(2, dtype=I32)}, "masked_m has shape (2,), expected (3,) for x"),
+    ("rms_norm_quantize", {"weight": t(128)}, "weight has shape (128,), expected (256,) for x (5, 256)"),
+    (
+        "rms_norm_quantize",
+        {"residual": t(5, 256)},
+        "residual has dtype torch.float32, expected torch.bfloat16;",
+    ),
+    ("rms_norm_quantize", {"norm_eps": math.nan}, "norm_eps is nan, expected a finite"),
+    ("quantize_weight", {"w": t(8)}, "w has shape (8,), expected dimensions [N, K] or [E, N, K]"),
+    (
+        "quantize_weight",
+        {"block_size": [128]},
+        "block_size is (128,), expected (bn, bk), each positive or -1",
+    ),
+    ("dequantize_weight", {"scales": t(2, 1, dtype=I32)}, "scales has shape (2, 1), expected (192, 1) for q"),
+    ("pack_ue8m0", {"scales": t(5, 2, dtype=I32)}, "scales has dtype torch.int32, expected torch.float32, "),
+    ("unpack_ue8m0", {"groups": -1}, "groups is -1, expected a count >= 0"),
+    ("unpack_ue8m0", {"groups": 9}, "packed has shape (5, 2), expected (5, 3) for groups 9"),
+    ("tma_layout", {"scales": t(5, 2, dtype=torch.int64)}, "scales has dtype torch.int64, expected"),
+    ("gemm", {"a": t(5, 256)}, "a has dtype torch.float32, expected torch.float8_e4m3fn; make codes"),
+    ("gemm", {"a": t(1, 5, 256, dtype=FP8)}, "a has shape (1, 5, 256), expected dimensions [M, K]"),
+    ("gemm", {"w": t(256, 192, dtype=FP8)}, "w has shape (256, 192), expected (256, 256) for a (5, 256)"),
+    (
+        "gemm",
+        {"w": t(576, 256, dtype=FP8), "w_scales": t(4, 2)},
+        "w_scales has shape (4, 2), expected (5, 2) for w (576, 256) with block_size (128, 128); ",
+    ),
+    (
+        "gemm",
+        {"a_scales": t(2, 5)},
+        "a_scales has shape (2, 5), expected (5, 2) for a (5, 256) with block_size",
+    ),
+    ("gemm", {"a_scales": t(5, 2, dtype=I32)}, "a_scales has shape (5, 2), expected (5, 1) for a"),
+    ("gemm", {"bias": t(1, 192)}, "bias has shape (1, 192), expected (192,) for w (192, 256)"),
+    ("gemm", {"out_dtype": FP8}, "out_dtype is torch.float8_e4m3fn, expected torch.bfloat16, "),
+    ("gemm", {"options": 3}, "options is 3, expected -1 or a word made by fp8blk.config"),
+    ("linear", {"input_scale": t(5)}, "input_scale has shape (5,), expected one element"),
+    ("linear", {"scale_format": "pow2"}, "scale_format is 'pow2', expected 'fp32' with input_scale"),
+    ("linear", {"scale_format": "", "input_scale": None}, "scale_format is '', expected 'fp32', 'pow2' or"),
+    (
+        "grouped_gemm",
+        {"offsets": t(3, dtype=torch.int64)},
+        "offsets has dtype torch.int64, expected torch.int32",
+    ),
+    (
+        "grouped_gemm",
+        {"offsets": t(4, dtype=I32)},
+        "offsets has shape (4,), expected (3,) for w (3, 192, 256)",
+    ),
+    (
+        "masked_gemm",
+        {"a": t(2, 5, 256, dtype=FP8), "a_scales": t(2, 5, 2)},
+        "a has shape (2, 5, 256), expected (3, 5, 256) for w (3, 192, 256)",
+    ),
+    ("masked_gemm", {"expected_m": -1}, "expected_m is -1, expected None or a count >= 0"),
+    (
+        "moe",
+        {"w13": t(3, 383, 256, dtype=FP8)},
+        "w13 has shape (3, 383, 256), expected an even number of rows",
+    ),
+    ("moe", {"w2": t(3, 192, 256, dtype=FP8)}, "w2 has shape (3, 192, 256), expected (3, 256, 192) for w13"),
+    (
+        "moe",
+        {"topk_ids": t(4, 2, dtype=I32), "topk_weights": t(4, 2)},
+        "topk_ids has shape (4, 2), expected (5, 2) for x (5, 256)",
+    ),
+    ("moe", {"topk_weights": t(5, 3)}, "topk_weights has shape (5, 3), expected (5, 2) for topk_ids (5, 2)"),
+    ("moe", {"activation": "relu"}, "activation is 'relu', expected 'silu' or 'gelu'"),
+]
+
+OTHER_DTYPES = (
+    torch.float64,
+    torch.float16,
+    FP8,
+    torch.float8_e5m2,
+    torch.int8,
+    I32,
+    torch.int64,
+    torch.bool,
+)
+OTHER_VALUES = {
+    "group_size": [0, -2, 64],
+    "block_size": [
+        [],
+        [128],
+        [128, 128, 128],
+        [0, 128],
+        [128, 0],
+        [-2, 128],
+        [128, -2],
+        [64, 128],
+        [128, 64],
+    ],
+    "scale_format": ["", "FP32", "fp32 ", "ue8m0"],
+    "scale_layout": ["", "col", "row"],
+    "eps": [-1e-30, math.nan, math.inf, 1e39, 0.0],
+    "norm_eps": [-1e-30, math.nan, math.inf, 1e39, 0.0],
+    "dtype": [torch.float64, FP8, I32],
+    "out_dtype": [torch.float64, FP8, I32],
+    "groups": [-1, 0, 4, 5, 8, 9],
+    "expected_m": [-1, 0],
+    "activation": ["", "relu"],
+    "options": [-2, 3, 15, 1 << 5, 1 << 7, 1 << 24, 0x111],
+}
+
+
+def other_tensors(tensor):
+    """Tensors that differ from this one in dtype, in rank or in one size."""
+    shape = list(tensor.shape)
+    yield from (t(*shape, dtype=dtype) for dtype in OTHER_DTYPES if dtype != tensor.dtype)
+    shapes = [[], shape[1:], [1, *shape], [*shape, 1], [1, 1, *shape]]
+    shapes += [
+        [*shape[:d], size, *shape[d + 1 :]] for d, old in enumerate(shape) for size in (0, old + 1, old * 2)
+    ]
+    yield from (t(*other, dtype=tensor.dtype) for other in shapes)
+
+
+def changed_calls(op):
+    """Calls that differ from a good one in a single argument. Most are bad, and some are still good."""
+    call = example_call(op, "cpu")
+    for argument in raw(op)._schema.arguments:
+        good = call.get(argument.name)
+        for value in other_tensors(good) if torch.is_tensor(good) else OTHER_VALUES.get(argument.name, []):
+            label = f"{tuple(value.shape)} {value.dtype}" if torch.is_tensor(value) else repr(value)
+            yield f"{argument.name}={label}", call | {argument.name: value}
+
+
+def message_of(op, call):
+    try:
+        raw(op)(**call)
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
+def message_on(where, op, call):
+    if where in ("cpu", "cuda"):
+        return message_of(op, map_tensors(lambda tensor: tensor.to(where), call))
+    with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+        fakes = map_tensors(lambda tensor: mode.from_tensor(tensor, static_shapes=where == "fake"), call)
+        return message_of(op, fakes)
+
+
+def assert_plain(op, message):
+    names = "|".join(argument.name for argument in raw(op)._schema.arguments)
+    assert re.fullmatch(rf"fp8blk\.{op}: ({names})(\[.*\])? (is|has) .+, expected .+; \S.+", message), message
+
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("where", ["cpu", CUDA, "fake", "symbolic"])
+@pytest.mark.parametrize(
+    ("op", "changes", "start"), BAD_CALLS, ids=[f"{op}-{start[:24]}" for op, _, start in BAD_CALLS]
+)
+def test_message(op, changes, start, where):
+    call = example_call(op, "cpu") | changes
+    message = message_on(where, op, call)
+    assert message.startswith(f"fp8blk.{op}: {start}")
+    assert message == message_on("cpu", op, call)
+    assert_plain(op, message)
+
+
+@pytest.mark.parametrize("where", [CUDA, "fake"])
+@pytest.mark.parametrize("op", OPS)
+def test_same_calls_are_refused_everywhere(op, where):
+    expected, got = {}, {}
+    for label, call in changed_calls(op):
+        message = message_on("cpu", op, call)
+        if message:
+            assert_plain(op, message)
+        if not re.match(r"\S+ \w+\[", message):  # one that names an element needs values, which fakes lack
+            expected[label], got[label] = message, message_on(where, op, call)
+    assert any(expected.values())
+    assert {label: got[label] for label in got if got[label] != expected[label]} == {}
+
+
+@pytest.mark.parametrize(
+    "op", [op for op in OPS if sum(map(torch.is_tensor, example_call(op, "cpu").values())) > 1]
+)
+def test_mixed_devices(device, op):
+    call = example_call(op, device)
+    first, *others = (name for name, value in call.items() if torch.is_tensor(value))
+    here, elsewhere = call[first].device, "meta" if device == "cpu" else "cpu"
+    for name in others:
+        assert message_of(op, call | {name: call[name].to(elsewhere)}) == (
+            f"fp8blk.{op}: {name} is on device {elsewhere}, expected {here}, where {first} is; "
+            f"move it with {name}.to({first}.device)"
+        )
+    assert f"expected {elsewhere}, where {first} is" in message_of(
+        op, call | {first: call[first].to(elsewhere)}
+    )
+
+
+def test_refusal_ops_give_the_words_without_raising():
+    for op, changes, _ in BAD_CALLS:
+        if op != "tma_layout":
+            good, refusal = example_call(op, "cpu"), raw(f"_refusal_{op}")
+            assert refusal(**good) == ""
+            assert refusal(**good | changes) == message_of(op, good | changes)
+
+
+def test_process_goes_on_after_an_error(device):
+    call = example_call("gemm", device)
+    before = fp8blk.gemm(**call)
+    with pytest.raises(RuntimeError, match="w_scales has shape"):
+        fp8blk.gemm(**call, block_size=(64, 128))
+    assert torch.equal(fp8blk.gemm(**call), before)

@@ -1,0 +1,191 @@
+import math
+
+import pytest
+import torch
+
+import fp8blk
+import oracle
+from operands import FLOATS, SCALE_DTYPES, STRIDINGS, random_operand, restrided, unit_weight
+from oracle import assert_same_bits, bits
+
+
+class Layer:
+    def __init__(
+        self,
+        device,
+        tokens=9,
+        experts=6,
+        top_k=3,
+        hidden=256,
+        inner=128,
+        *,
+        dtype=torch.bfloat16,
+        block_size=(128, 128),
+        scale_dtype=torch.float32,
+    ):
+        storage = {"device": device, "block_size": block_size, "scale_dtype": scale_dtype}
+        self.block_size = block_size
+        self.w13 = random_operand(experts, 2 * inner, hidden, **storage)
+        self.w2 = random_operand(experts, hidden, inner, **storage)
+        # Gates of about 1, where the activations are curved and differ from each other.
+        self.x = (torch.randn(tokens, hidden, device=device) / math.sqrt(max(hidden, 1))).to(dtype)
+        self.ids = torch.rand(tokens, experts, device=device).argsort(1)[:, :top_k].contiguous()
+        self.weights = torch.rand(tokens, top_k, device=device) + 0.25
+
+    def arguments(self):
+        return [self.x, *self.w13[:2], *self.w2[:2], self.ids, self.weights]
+
+    def run(self, **keywords):
+        return fp8blk.moe(*self.arguments(), block_size=self.block_size, **keywords)
+
+    def check(self, activation="silu", factor=1.0, on_input=False, combine=True, arguments=None):
+        out = fp8blk.moe(
+            *(arguments or self.arguments()),
+            block_size=self.block_size,
+            activation=activation,
+            routed_scaling_factor=factor,
+            apply_router_weight_on_input=on_input,
+            combine=combine,
+        )
+        operands = (self.x, self.w13.values, self.w2.values, self.ids, self.weights)
+        expected = oracle.moe(*operands, self.block_size[1], activation, factor, on_input)
+        expected = expected.sum(1) if combine else expected
+        assert (out.shape, out.dtype) == (expected.shape, self.x.dtype) and out.is_contiguous()
+        # The tensor cores' small errors in the first product move some of the second's codes by a step.
+        row_limit, limit = (0.08, 0.03) if out.is_cuda else (0.03, 0.005)
+        assert ((out - expected).norm(dim=-1) <= row_limit * expected.norm(dim=-1)).all()
+        assert (out - expected).norm() <= limit * expected.norm()
+
+
+def by_hand(device, ids, weights, **keywords):
+    """Gate 128 and up 0.25 make 32, so expert e gives 4096 (e + 1)."""
+    w13, w13_scales = unit_weight(2, 256, 128, device=device)
+    w2, w2_scales = unit_weight(2, 128, 128, device=device)
+    w13_scales[:, 1] = 2**-9
+    w2_scales[1] = 2
+    x = torch.ones(len(ids), 128, dtype=torch.bfloat16, device=device)
+    routing = torch.tensor(ids, device=device), torch.tensor(weights, device=device)
+    out = fp8blk.moe(x, w13, w13_scales, w2, w2_scales, *routing, **keywords)
+    assert (out == out[..., :1]).all()
+    return out[..., 0].tolist()
+
+
+def test_by_hand(device):
+    routing = [[0, 1], [1, 1]], [[0.5, 0.25], [1.0, 2.0]]
+    assert by_hand(device, *routing) == [4096, 24576]
+    assert by_hand(device, *routing, activation="gelu", routed_scaling_factor=2.5) == [10240, 61440]
+    assert by_hand(device, *routing, combine=False) == [[2048, 2048], [8192, 16384]]
+    # On the input a weight scales both gate and up.
+    assert by_hand(device, *routing, combine=False, apply_router_weight_on_input=True) == [
+        [1024, 512],
+        [8192, 32768],
+    ]
+
+
+@pytest.mark.parametrize("dead", [-1, 2, 2**31 - 1, -(2**31), 2**32, 2**32 + 1])
+def test_ids_out_of_range_add_nothing(device, dead):
+    routing = [[dead, 1], [dead, dead], [0, dead]], [[math.nan, 1.0], [1.0, math.inf], [1.0, 5.0]]
+    assert by_hand(device, *routing) == [8192, 0, 4096]
+    assert by_hand(device, *routing, combine=False) == [[0, 8192], [0, 0], [4096, 0]]
+
+
+@pytest.mark.parametrize("combine", [True, False])
+@pytest.mark.parametrize("on_input", [False, True])
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_keywords(device, activation, on_input, combine):
+    for tokens in (9, 300):
+        Layer(device, tokens).check(activation, 2.5, on_input, combine)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (1, 8, 2, 256, 128),
+        (16, 32, 8, 512, 384),
+        (130, 4, 1, 576, 192),
+        (33, 5, 5, 203, 67),
+        (700, 3, 2, 128, 320),
+        (20, 1100, 4, 64, 32),
+    ],
+    ids=str,
+)
+def test_sizes(device, sizes):
+    Layer(device, *sizes).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16, 128, 2048])
+@pytest.mark.parametrize("skewed", [False, True])
+def test_model_sizes(tokens, skewed):
+    layer = Layer("cuda", tokens, 16, 8, 2048, 768)
+    if skewed:
+        layer.ids = (torch.rand(tokens, 8, device="cuda") ** 4 * 16).int()
+    layer.check()
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_dtypes(device, dtype):
+    for scale_dtype, weights_dtype, ids_dtype in zip(
+        SCALE_DTYPES, FLOATS * 2, [torch.int32, torch.int64] * 3, strict=True
+    ):
+        layer = Layer(device, dtype=dtype, scale_dtype=scale_dtype)
+        layer.ids, layer.weights = layer.ids.to(ids_dtype), layer.weights.to(weights_dtype)
+        layer.check()
+
+
+@pytest.mark.parametrize("block_size", [(1, 128), (1, 32), (64, 64), (128, 64)], ids=str)
+def test_block_sizes(device, block_size):
+    for tokens in (9, 300):
+        Layer(device, tokens, inner=192, block_size=block_size).check()
+
+
+@pytest.mark.parametrize("striding", STRIDINGS)
+def test_strides(device, striding):
+    layer = Layer(device)
+    layer.check(arguments=[restrided(t, striding) for t in layer.arguments()])
+
+
+def test_mostly_other_ranks_experts(device):
+    layer = Layer(device, 200)
+    layer.ids = torch.randint(-1, 40, (200, 3), device=device).clamp(max=6).int()
+    layer.check()
+    layer.check(combine=False)
+
+
+def test_slots_are_summed_in_order(device):
+    layer = Layer(device, 40, 8, 5, dtype=torch.float32)
+    layer.weights = torch.ones_like(layer.weights)  # so that a fused multiply-add rounds as an add does
+    assert_same_bits(layer.run(), sum(layer.run(combine=False).unbind(1)))
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(0, 4, 2, 128, 128), (3, 4, 0, 128, 128), (3, 4, 2, 128, 0), (3, 4, 2, 0, 128), (3, 0, 2, 128, 128)],
+    ids=str,
+)
+def test_empty(device, sizes):
+    tokens, _, top_k, hidden, _ = sizes
+    layer = Layer(device, *sizes)
+    layer.ids = torch.zeros(tokens, top_k, dtype=torch.int32, device=device)
+    for combine, shape in [(True, (tokens, hidden)), (False, (tokens, top_k, hidden))]:
+        out = layer.run(combine=combine)
+        assert out.shape == shape and not out.any()
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_non_finite_token_touches_no_other(device, value):
+    layer = Layer(device)
+    clean = layer.run()
+    layer.x[0, 7] = value
+    out = layer.run()
+    assert not out[0].isfinite().any()
+    assert_same_bits(out[1:], clean[1:])
+
+
+def test_unchosen_experts_are_not_read(device):
+    layer = Layer(device, inner=96)
+    layer.ids = layer.ids // 2 * 2
+    clean = layer.run()
+    for weight in (layer.w13, layer.w2):
+        bits(weight.codes)[1::2], weight.scales[1::2] = 0x7F, math.nan
+    assert_same_bits(layer.run(), clean)

@@ -1,0 +1,157 @@
+"""What is promised for ever: names, signatures and schemas. Also what an import does."""
+
+import inspect
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fp8blk
+from example_calls import OPS, as_tuple, example_call, raw
+from oracle import assert_same_bits
+
+QUANTIZE = "scale_format='fp32', scale_layout='tma', eps=1e-10"
+GEMM = "block_size=(128, 128), out_dtype=torch.bfloat16"
+SIGNATURES = {
+    "quantize": f"(x, group_size=128, *, {QUANTIZE})",
+    "dequantize": "(q, scales, group_size=128, *, dtype=torch.bfloat16)",
+    "silu_mul_quantize": f"(x, group_size=128, *, masked_m=None, {QUANTIZE})",
+    "rms_norm_quantize": f"(x, weight, residual=None, *, norm_eps=1e-06, group_size=128, {QUANTIZE})",
+    "quantize_weight": "(w, block_size=(128, 128), *, scale_format='fp32')",
+    "dequantize_weight": "(q, scales, block_size=(128, 128), *, dtype=torch.bfloat16)",
+    "pack_ue8m0": "(scales)",
+    "unpack_ue8m0": "(packed, groups)",
+    "tma_layout": "(scales)",
+    "gemm": f"(a, a_scales, w, w_scales, bias=None, *, {GEMM})",
+    "linear": "(x, w, w_scales, bias=None, *, block_size=(128, 128), scale_format='fp32', input_scale=None)",
+    "grouped_gemm": f"(a, a_scales, w, w_scales, offsets, *, {GEMM})",
+    "masked_gemm": f"(a, a_scales, w, w_scales, masked_m, *, expected_m=None, {GEMM})",
+    "moe": "(x, w13, w13_scales, w2, w2_scales, topk_ids, topk_weights, *, block_size=(128, 128), "
+    "activation='silu', routed_scaling_factor=1.0, apply_router_weight_on_input=False, combine=True)",
+}
+
+SCHEMAS = """
+quantize(Tensor x, int group_size=128, *, str scale_format="fp32", str scale_layout="tma", float eps=1e-10)
+    -> (Tensor, Tensor)
+dequantize(Tensor q, Tensor scales, int group_size=128, *, ScalarType dtype=bfloat16) -> Tensor
+silu_mul_quantize(Tensor x, int group_size=128, *, Tensor? masked_m=None, str scale_format="fp32",
+    str scale_layout="tma", float eps=1e-10) -> (Tensor, Tensor)
+rms_norm_quantize(Tensor x, Tensor weight, Tensor? residual=None, *, float norm_eps=1e-6, int group_size=128,
+    str scale_format="fp32", str scale_layout="tma", float eps=1e-10) -> (Tensor, Tensor, Tensor)
+quantize_weight(Tensor w, int[] block_size=[128, 128], *, str scale_format="fp32") -> (Tensor, Tensor)
+dequantize_weight(Tensor q, Tensor scales, int[] block_size=[128, 128], *, ScalarType dtype=bfloat16)
+    -> Tensor
+pack_ue8m0(Tensor scales) -> Tensor
+unpack_ue8m0(Tensor packed, int groups) -> Tensor
+tma_layout(Tensor scales) -> Tensor
+gemm(Tensor a, Tensor a_scales, Tensor w, Tensor w_scales, Tensor? bias=None, *, int[] block_size=[128, 128],
+    ScalarType out_dtype=bfloat16, int options=-1) -> Tensor
+linear(Tensor x, Tensor w, Tensor w_scales, Tensor? bias=None, *, int[] block_size=[128, 128],
+    str scale_format="fp32", Tensor? input_scale=None, int options=-1) -> Tensor
+grouped_gemm(Tensor a, Tensor a_scales, Tensor w, Tensor w_scales, Tensor offsets, *,
+    int[] block_size=[128, 128], ScalarType out_dtype=bfloat16, int options=-1) -> Tensor
+masked_gemm(Tensor a, Tensor a_scales, Tensor w, Tensor w_scales, Tensor masked_m, *, SymInt? expected_m=None,
+    int[] block_size=[128, 128], ScalarType out_dtype=bfloat16, int options=-1) -> Tensor
+moe(Tensor x, Tensor w13, Tensor w13_scales, Tensor w2, Tensor w2_scales, Tensor topk_ids,
+    Tensor topk_weights, *, int[] block_size=[128, 128], str activation="silu",
+    float routed_scaling_factor=1.0, bool apply_router_weight_on_input=False, bool combine=True,
+    int options=-1) -> Tensor
+"""
+
+
+def test_names():
+    public = {name for name in vars(fp8blk) if not name.startswith("_")}
+    assert public == {*OPS, "build_info", "config"} == set(fp8blk.__all__) - {"__version__"}
+    assert Path(fp8blk.__file__).with_name("py.typed").exists()
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_signature(op):
+    function = getattr(fp8blk, op)
+    parameters = inspect.signature(function).parameters.values()
+    assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == SIGNATURES[op]
+    assert function.__doc__
+
+
+def test_schemas():
+    schemas = re.split(r"\n(?=\w)", SCHEMAS.strip())
+    for op, schema in zip(OPS, schemas, strict=True):
+        assert raw(op)._schema == torch._C.parse_schema("fp8blk::" + " ".join(schema.split()))
+        assert torch.Tag.pt2_compliant_tag in raw(op).tags
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_function_and_op_agree_on_defaults(device, op):
+    call, function = example_call(op, device), getattr(fp8blk, op)
+    defaults = {name: p.default for name, p in inspect.signature(function).parameters.items()}
+    for got, expected in zip(as_tuple(function(**call)), as_tuple(raw(op)(**defaults | call)), strict=True):
+        assert_same_bits(got, expected)
+
+
+def test_build_info():
+    info = fp8blk.build_info()
+    assert set(info) == {"version", "cuda", "cuda_version", "cuda_archs", "cutlass_version"}
+    assert info["version"] == fp8blk.__version__
+    assert info["cuda"] == Path(fp8blk.__file__).with_name("libfp8blk.so").exists()
+    assert all(bool(info[key]) == info["cuda"] for key in ("cuda_version", "cuda_archs", "cutlass_version"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [op for op in OPS if op != "tma_layout"])
+def test_no_python_runs_between_an_op_and_its_launch(op):
+    call, frames = example_call(op, "cuda"), []
+    function = raw(op)
+    sys.setprofile(lambda frame, event, _: frames.append(frame.f_code.co_name) if event == "call" else None)
+    try:
+        function(**call)
+    finally:
+        sys.setprofile(None)
+    assert frames == ["__call__"]
+
+
+def run_python(program, **keywords):
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, **keywords)
+
+
+@pytest.mark.slow
+def test_import_and_first_call_start_no_compiler_and_no_cuda():
+    result = run_python(
+        "import sys, torch, fp8blk\n"
+        "fp8blk.build_info()\n"
+        "with fp8blk.config(batch_invariant=True):\n"
+        "    fp8blk.linear(torch.ones(4, 128), *fp8blk.quantize_weight(torch.ones(128, 128)))\n"
+        "assert not {'torch._dynamo', 'torch._inductor'} & set(sys.modules)\n"
+        "assert not torch.cuda.is_initialized()"
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.fixture
+def package_without_kernels(tmp_path):
+    return shutil.copytree(fp8blk.__path__[0], tmp_path / "fp8blk", ignore=shutil.ignore_patterns("*.so"))
+
+
+@pytest.mark.slow
+def test_build_without_kernels_says_how_to_get_them(package_without_kernels):
+    result = run_python(
+        "import torch, fp8blk\n"
+        "assert not fp8blk.build_info()['cuda']\n"
+        "cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)\n"  # where a CUDA tensor would be sent
+        "torch.ops.fp8blk.quantize.default.redispatch(cuda, torch.ones(4, 128))",
+        cwd=package_without_kernels.parent,
+    )
+    assert (
+        "RuntimeError: fp8blk.quantize: got CUDA tensors, but this fp8blk was built without nvcc"
+        in result.stderr
+    )
+
+
+@pytest.mark.slow
+def test_broken_library_is_not_hidden(package_without_kernels):
+    (package_without_kernels / "libfp8blk.so").write_bytes(b"not a library")
+    result = run_python("import fp8blk", cwd=package_without_kernels.parent)
+    assert result.returncode != 0 and "libfp8blk.so" in result.stderr

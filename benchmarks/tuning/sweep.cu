@@ -1,0 +1,262 @@
+// Checks and times GEMM plans, one for each line of standard input, without Python's start-up cost.
+#include <cuda_bf16.h>
+#include <cuda_fp8.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <iostream>
+#include <random>
+#include <sstream>
+#include <vector>
+
+#include "common/cuda_error.h"
+#include "gemm/sm90/gemm.h"
+#include "quantize/quantize.h"
+
+using namespace fp8blk;
+#define CHECK(call) check_cuda(call, #call)
+
+namespace {
+
+constexpr int64_t kWeightPoolBytes = int64_t{1} << 30, kRotatedBytes = 200 << 20;
+constexpr int64_t kTokenValues = 1 << 28, kOutValues = 1 << 28, kScaleValues = 1 << 22;
+constexpr int kSamples = 2048;
+
+__device__ uint32_t mix(uint64_t x) {
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9, x = (x ^ x >> 27) * 0x94D049BB133111EB;
+  return x >> 32;
+}
+
+__device__ float uniform(uint64_t i) { return (mix(i + 0x9E3779B97F4A7C15) + 1.0f) * 0x1p-32f; }
+
+template <class T>
+__global__ void fill_normal(T* values, int64_t count, float mean, float deviation) {
+  for (int64_t i = blockIdx.x * 256 + threadIdx.x; i < count; i += gridDim.x * 256) {
+    values[i] =
+        T(mean + deviation * sqrtf(-2 * __logf(uniform(2 * i))) * __cosf(6.2831853f * uniform(2 * i + 1)));
+  }
+}
+
+template <class T>
+char* normal_values(int64_t count, float mean, float deviation) {
+  T* values;
+  CHECK(cudaMalloc(&values, count * sizeof(T)));
+  fill_normal<<<4096, 256>>>(values, count, mean, deviation);
+  return reinterpret_cast<char*>(values);
+}
+
+struct Verdict {
+  float squared_error, squared_value;
+  unsigned unwritten, hash;
+};
+
+// A warp for each sampled element of the result.
+__global__ void compare_samples(GemmParams p, TileScheduler scheduler, Verdict* verdict) {
+  const GemmShape& s = p.shape;
+  const int sample = blockIdx.x, weight = mix(3 * sample + 1) % s.batches,
+            batch = s.routing == Routing::kGrouped ? 0 : weight;
+  const RowRange rows = scheduler.rows_of(weight);
+  if (rows.begin == rows.end) return;
+  const int row = rows.begin + mix(3 * sample + 2) % (rows.end - rows.begin),
+            column = mix(3 * sample + 3) % s.n;
+  const auto code = [](const char* at) { return float(*reinterpret_cast<const __nv_fp8_e4m3*>(at)); };
+  const auto scale = [](const char* at) { return *reinterpret_cast<const float*>(at); };
+  float sum = 0;
+  for (int k = threadIdx.x; k < s.k; k += 32) {
+    sum += code(p.a.at(batch, row, k)) * code(p.w.at(weight, column, k)) *
+           scale(p.a_scales.at(batch, row, k / s.block_k)) *
+           scale(p.w_scales.at(weight, column / s.block_n, k / s.block_k));
+  }
+  for (int distance = 1; distance < 32; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+  const float error = sum - float(*reinterpret_cast<const __nv_bfloat16*>(p.out.at(batch, row, column)));
+  if (threadIdx.x == 0)
+    atomicAdd(&verdict->squared_error, error * error), atomicAdd(&verdict->squared_value, sum * sum);
+}
+
+// Counts the live elements that still hold the poison, and hashes them all.
+__global__ void scan_result(GemmParams p, TileScheduler scheduler, Verdict* verdict) {
+  const RowRange rows = scheduler.rows_of(blockIdx.y);
+  unsigned unwritten = 0, hash = 0;
+  for (int row = rows.begin + blockIdx.x; row < rows.end; row += gridDim.x) {
+    const auto* values = reinterpret_cast<const uint16_t*>(
+        p.out.row(p.shape.routing == Routing::kGrouped ? 0 : blockIdx.y, row));
+    for (int column = threadIdx.x; column < p.shape.n; column += blockDim.x) {
+      unwritten += values[column] == 0xFFFF;
+      hash += values[column] * (2 * (row * 40503u + column) + 1);
+    }
+  }
+  unwritten = __reduce_add_sync(~0u, unwritten), hash = __reduce_add_sync(~0u, hash);
+  if (threadIdx.x % 32 == 0) atomicAdd(&verdict->unwritten, unwritten), atomicAdd(&verdict->hash, hash);
+}
+
+// Stands between two GEMMs as a kernel of another library would: it starts nothing early.
+__global__ void bystander() {}
+
+struct Case {
+  GemmShape shape;
+  int quantize;    // time `linear` rather than `gemm`
+  int bystanders;  // put a kernel between the calls
+  sm90::Plan plan;
+};
+
+std::istream& operator>>(std::istream& in, Case& c) {
+  int routing;
+  GemmShape& s = c.shape;
+  sm90::Plan& p = c.plan;
+  in >> routing >> s.batches >> s.m >> s.n >> s.k >> s.block_n >> s.block_k >> c.quantize >> c.bystanders >>
+      p.variant >> p.splits >> p.cluster_rows >> p.cluster_columns >> p.band >> p.stages >> p.clusters >>
+      p.single_tile >> p.prefetch_blocks >> p.stream_weights;
+  in >> p.wide_blocks >> p.run_ahead >> p.promotion >> p.trigger;  // EXPERIMENT
+  s.routing = Routing(routing);
+  return in;
+}
+
+class Bench {
+ public:
+  Bench() {
+    CHECK(cudaStreamCreate(&stream_));
+    CHECK(cudaMalloc(&verdict_, sizeof(Verdict)));
+    CHECK(cudaMalloc(&rows_, 4096 * sizeof(int)));
+    CHECK(cudaMalloc(&trace_, 64 * 2048 * 8));  // EXPERIMENT
+    for (cudaEvent_t& event : events_) CHECK(cudaEventCreate(&event));
+  }
+
+  // Prints microseconds, relative error, unwritten elements and the result's hash.
+  void measure(Case c, bool trace) {
+    const double mean_rows = c.shape.m;
+    route(c.shape);
+    const GemmShape& s = c.shape;
+    const int64_t weight_bytes = int64_t{s.batches} * s.n * s.k;
+    const int copies = std::min(ceil_div(kRotatedBytes, weight_bytes), int64_t{128});
+    const double rough = 3 + std::max(weight_bytes / 3e6, 2 * mean_rows * weight_bytes / 1.4e9);
+    const int calls = round_up(std::max(int(400 / rough), 2), copies);
+
+    cudaGraph_t graph;
+    cudaGraphExec_t replay;
+    CHECK(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
+    for (int i = calls; i-- > 0;) {
+      sm90::g_trace = trace && i < 64 ? trace_ + i * 2048 : nullptr;  // EXPERIMENT
+      run(c, params(s, i % copies));
+    }
+    CHECK(cudaStreamEndCapture(stream_, &graph));
+    CHECK(cudaGraphInstantiate(&replay, graph));
+
+    const GemmParams p = params(s, 0);
+    const int64_t out_rows = int64_t{s.m} * (s.routing == Routing::kMasked ? s.batches : 1);
+    CHECK(cudaMemsetAsync(out_, 0xFF, out_rows * s.n * 2, stream_));
+    CHECK(cudaMemsetAsync(verdict_, 0, sizeof(Verdict), stream_));
+    for (cudaEvent_t event : events_) {
+      CHECK(cudaGraphLaunch(replay, stream_));
+      CHECK(cudaEventRecord(event, stream_));
+    }
+    if (c.quantize) quantize(p);
+    const TileScheduler scheduler(s, c.plan.grid(), p.rows);
+    compare_samples<<<kSamples, 32, 0, stream_>>>(p, scheduler, verdict_);
+    scan_result<<<dim3(ceil_div(1024, s.batches), s.batches), 256, 0, stream_>>>(p, scheduler, verdict_);
+    Verdict verdict;
+    CHECK(cudaMemcpyAsync(&verdict, verdict_, sizeof(Verdict), cudaMemcpyDeviceToHost, stream_));
+    CHECK(cudaStreamSynchronize(stream_));
+
+    float milliseconds[kRounds];
+    for (int i = 0; i < kRounds; ++i)
+      CHECK(cudaEventElapsedTime(&milliseconds[i], events_[i], events_[i + 1]));
+    std::sort(milliseconds, milliseconds + kRounds);
+    std::printf("%.3f %.2e %u %u", 1e3 * milliseconds[kRounds / 2] / calls,
+                std::sqrt(verdict.squared_error / verdict.squared_value), verdict.unwritten, verdict.hash);
+    if (trace) {  // EXPERIMENT
+      std::vector<unsigned long long> t(64 * 2048);
+      CHECK(cudaMemcpy(t.data(), trace_, t.size() * 8, cudaMemcpyDeviceToHost));
+      const int ctas = c.plan.clusters * c.plan.cluster_size(), at = std::min(calls - 2, 3);
+      unsigned long long zero = 0;
+      for (int b = 0; b < ctas; ++b) zero = std::max(zero, t[(at + 1) * 2048 + b * 8 + 5]);
+      for (int m = 0; m < 6; ++m) {
+        std::vector<long long> v;
+        for (int b = 0; b < ctas; ++b) v.push_back(t[at * 2048 + b * 8 + m] - zero);
+        std::sort(v.begin(), v.end());
+        std::printf(" | %lld %lld %lld", v[0], v[ctas / 2], v[ctas - 1]);
+      }
+      std::vector<int> per(256);
+      for (int b = 0; b < ctas; ++b) per[t[at * 2048 + b * 8 + 7] & 255]++;
+      std::printf(" | doubled %d", int(std::count_if(per.begin(), per.end(), [](int n) { return n > 1; })));
+    }
+    CHECK(cudaGraphExecDestroy(replay));
+    CHECK(cudaGraphDestroy(graph));
+  }
+
+ private:
+  static constexpr int kRounds = 3;
+
+  // For expert products, m comes in as the mean rows of an expert: each gets from half to one and a half
+  // times that.
+  void route(GemmShape& s) {
+    if (s.routing == Routing::kDense) return;
+    std::mt19937 random(0);
+    std::vector<int> rows(s.batches);
+    for (int& count : rows) count = s.m / 2 + random() % (s.m + 1);
+    if (s.routing == Routing::kGrouped) std::partial_sum(rows.begin(), rows.end(), rows.begin());
+    s.m = s.routing == Routing::kGrouped ? rows.back() : round_up(2 * s.m, 128);
+    CHECK(cudaMemcpy(rows_, rows.data(), rows.size() * sizeof(int), cudaMemcpyHostToDevice));
+  }
+
+  GemmParams params(const GemmShape& s, int copy) const {
+    const int64_t m = s.m, n = s.n, k = s.k, groups = ceil_div(k, s.block_k), padded = round_up(m, 4);
+    const int64_t scale_bytes = ceil_div(n, s.block_n) * groups * 4;
+    return {s,
+            {codes_, m * k, k, 1, Element::kCode},
+            {token_scales_, groups * padded * 4, 4, padded * 4, Element::kFloat32},
+            {weights_ + copy * s.batches * n * k, n * k, k, 1, Element::kCode},
+            {weight_scales_ + copy * round_up(s.batches * scale_bytes, 512), scale_bytes, groups * 4, 4,
+             Element::kFloat32},
+            {},
+            {out_, m * n * 2, n * 2, 2, Element::kBFloat16},
+            {reinterpret_cast<char*>(rows_), 0, 0, 4, Element::kInt32}};
+  }
+
+  View tokens(const GemmShape& s) const { return {tokens_, 0, s.k * 2, 2, Element::kBFloat16}; }
+
+  void quantize(const GemmParams& p) const {
+    const GemmShape& s = p.shape;
+    launch_quantize(
+        {{1, s.m, s.k, 1, s.block_k}, tokens(s), p.a, p.a_scales, ScaleFormat::kFloat32, kDefaultEps},
+        stream_);
+  }
+
+  void run(const Case& c, GemmParams p) const {
+    if (c.bystanders) bystander<<<1, 32, 0, stream_>>>();
+    if (sm90::kVariants[c.plan.variant].quantizes) {
+      p.a = tokens(p.shape);
+    } else if (c.quantize) {
+      quantize(p);
+    }
+    sm90::launch_gemm(p, c.plan, 0, stream_);
+  }
+
+  char* weights_ = normal_values<__nv_fp8_e4m3>(kWeightPoolBytes, 0, 112);
+  char* codes_ = normal_values<__nv_fp8_e4m3>(kTokenValues, 0, 160);
+  char* tokens_ = normal_values<__nv_bfloat16>(kTokenValues, 0, 1);
+  char* token_scales_ = normal_values<float>(kScaleValues, 6e-3, 1e-3);
+  char* weight_scales_ = normal_values<float>(kScaleValues, 1e-3, 2e-4);
+  char* out_ = normal_values<__nv_bfloat16>(kOutValues, 0, 1);
+  int* rows_;
+  Verdict* verdict_;
+  unsigned long long* trace_;
+  cudaStream_t stream_;
+  cudaEvent_t events_[kRounds + 1];
+};
+
+}  // namespace
+
+int main(int argc, char**) {
+  Bench bench;
+  std::printf("clusters");
+  for (const int clusters : sm90::capacity_of(0).clusters) std::printf(" %d", clusters);
+  for (std::string line; std::printf("\n"), std::getline(std::cin, line);) {
+    Case c;
+    std::istringstream(line) >> c;
+    std::printf("%s : ", line.c_str());
+    std::fflush(stdout);
+    alarm(5);  // a deadlocked kernel ends the program, with its line the last one printed
+    bench.measure(c, argc > 1);
+  }
+}

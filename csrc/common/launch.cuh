@@ -1,0 +1,68 @@
+// Every kernel is launched as a programmatic dependent of the one before it in the stream: it may start
+// early, and must call wait_for_previous_kernel() before it reads or writes global memory.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/cuda_error.h"
+#include "common/view.h"
+
+namespace fp8blk {
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// Lets the next kernel set itself up; its own wait still lasts until this one has finished.
+__device__ __forceinline__ void let_next_kernel_start() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+struct LaunchShape {
+  dim3 grid;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+// A grid with no more threads than this is bound by latency, and gains more from sharing its SMs with
+// the GEMMs around it than from a large L1 cache.
+constexpr int64_t kSmallGridThreads = 1 << 17;
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), const LaunchShape& shape, cudaStream_t stream,
+            const Arguments&... arguments) {
+  cudaLaunchAttribute attributes[3];
+  unsigned count = 0;
+  attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  if (shape.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  if (int64_t{shape.grid.x} * shape.grid.y * shape.threads <= kSmallGridThreads) {
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  }
+  const cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
+                                  stream,     attributes,          count};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+// Enough blocks for `items` threads; kernels loop where the grid's limit cuts this short.
+inline unsigned blocks_for(int64_t items, int threads) {
+  return static_cast<unsigned>(least<int64_t>(ceil_div(items, threads), 1 << 30));
+}
+
+// For kernels that give each thread one element of a batch of matrices.
+inline LaunchShape shape_for_elements(int64_t elements) { return {dim3(blocks_for(elements, 256)), 256}; }
+
+template <class F>
+__device__ __forceinline__ void for_each_element(int64_t batches, int64_t rows, int64_t columns, F f) {
+  const uint64_t total = batches * rows * columns, step = uint64_t{gridDim.x} * blockDim.x;
+  for (uint64_t index = uint64_t{blockIdx.x} * blockDim.x + threadIdx.x; index < total; index += step) {
+    f(index / columns / rows, index / columns % rows, index % columns);
+  }
+}
+
+}  // namespace fp8blk

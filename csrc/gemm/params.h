@@ -1,0 +1,41 @@
+// One block-scaled product, out = a @ w.T + bias, or a batch of them.
+#pragma once
+
+#include "common/view.h"
+
+namespace fp8blk {
+
+constexpr int kBlockK = 128;  // values of K in a pipeline stage
+constexpr float kDefaultEps = 1e-10f;
+
+// Which rows of `a` meet which weight.
+enum class Routing : uint8_t {
+  kDense,    // all m rows of batch b meet weight b
+  kMasked,   // the first rows[b] rows of batch b meet weight b
+  kGrouped,  // `a` and `out` are one matrix, whose rows from rows[b - 1] to rows[b] meet weight b
+};
+
+struct GemmShape {
+  int m = 0, n = 0, k = 0;
+  int batches = 1;
+  int block_n = 128, block_k = 128;  // never -1: a whole dimension is a block at least as large
+  // A block_k that cuts K is a multiple of 32.
+  Routing routing = Routing::kDense;
+
+  FP8BLK_HOST_DEVICE int k_blocks() const { return ceil_div(k, kBlockK); }
+  bool operator==(const GemmShape&) const = default;
+};
+
+struct GemmParams {
+  GemmShape shape;
+  View a;         // aligned rows of codes; or of bf16 or fp16, which the kernel then quantizes
+  View a_scales;  // unused when the kernel quantizes; like w_scales, has row and column strides under 2^32
+  View w;         // aligned rows of codes
+  View w_scales;  // a row for each block of weight rows
+  View bias;      // optional
+  View out;       // contiguous, from a 16-byte boundary
+  View rows;      // int32, unless routing is dense
+  ScaleFormat scale_format = ScaleFormat::kFloat32;  // for when the kernel quantizes
+};
+
+}  // namespace fp8blk

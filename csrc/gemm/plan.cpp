@@ -1,0 +1,121 @@
+#include "gemm/plan.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace fp8blk::sm90 {
+namespace {
+
+constexpr int64_t kPrefetchBytes = 12 << 20;  // well inside one L2 partition
+
+bool serves(const Variant& variant, const PlanRequest& request) {
+  const GemmShape& shape = request.shape;
+  const bool fine_groups = shape.block_k % kBlockK != 0 && shape.block_k < shape.k;
+  if ((variant.parts > 1) != fine_groups) return false;
+  const bool fusable =
+      request.can_quantize && shape.batches == 1 && shape.k % 16 == 0 && shape.block_k == kBlockK;
+  if (variant.quantizes && (!fusable || shape.m > variant.tokens)) return false;
+  return shape.block_n >= shape.n || shape.block_n % variant.weights_per_scale() == 0;
+}
+
+// The most units that any routing can give.
+int64_t most_units(const GemmShape& shape, const TileGrid& grid) {
+  const int64_t down = ceil_div(shape.m, grid.tile_rows * grid.cluster_rows);
+  const int64_t across = ceil_div(shape.n, grid.tile_columns * grid.cluster_columns);
+  return across * (shape.routing == Routing::kGrouped ? down + shape.batches : down * shape.batches);
+}
+
+int cluster_limit(const PlanRequest& request, const Capacity& capacity, int cluster_size) {
+  const int clusters = capacity.clusters[cluster_size];
+  return request.num_sms > 0 ? std::min(clusters, request.num_sms / cluster_size) : clusters;
+}
+
+// Fills in what follows from the variant and the cluster. False if they cannot run the request.
+bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, int shared_bytes) {
+  const GemmShape& shape = request.shape;
+  const Variant& variant = kVariants[plan.variant];
+  const int64_t units = most_units(shape, plan.grid());
+  plan.clusters = std::min<int64_t>(units, cluster_limit(request, capacity, plan.cluster_size()));
+  plan.single_tile = shape.routing == Routing::kDense && units == plan.clusters;
+  if (plan.clusters == 0 || (plan.splits > 1 && !plan.single_tile)) return false;
+
+  plan.stages = kMaxStages;
+  while (shared_layout(variant, plan.stages, plan.single_tile).total > shared_bytes) {
+    if (--plan.stages < std::max(3, variant.scale_warps())) return false;
+  }
+  if (plan.splits > 1 && partial_sum_bytes(variant, plan.splits) > plan.stages * variant.code_bytes())
+    return false;
+
+  const int unit_rows = variant.tokens * plan.cluster_rows;
+  plan.band = std::max(1, 2048 / unit_rows);
+  plan.stream_weights = request.expected_m <= unit_rows;
+  if (shape.routing == Routing::kDense) {
+    const int64_t readers =
+        std::min<int64_t>(ceil_div(shape.n, variant.weights) * int64_t{shape.batches} * plan.splits,
+                          plan.clusters * plan.cluster_size());
+    plan.prefetch_blocks =
+        plan.stream_weights ? ceil_div(kPrefetchBytes, readers * variant.weights * kBlockK) : plan.stages;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& capacity) {
+  const GemmShape& shape = request.shape;
+  const bool may_split = shape.routing == Routing::kDense && !request.batch_invariant;
+  std::vector<Plan> plans;
+  const auto consider = [&](Plan plan) {
+    if (complete(plan, request, capacity, kWholeSmBytes)) plans.push_back(plan);
+    if (kVariants[plan.variant].can_share_sm() && complete(plan, request, capacity, kHalfSmBytes))
+      plans.push_back(plan);
+  };
+  for (int index = 0; index < kVariantCount; ++index) {
+    const Variant& variant = kVariants[index];
+    if (!serves(variant, request)) continue;
+    for (int splits = 1; splits <= (may_split ? std::min(kMaxCluster, shape.k_blocks()) : 1); ++splits) {
+      consider({.variant = index, .splits = splits});
+    }
+    const bool two_down = request.expected_m > variant.tokens;
+    const bool two_across = shape.n > variant.weights && variant.tokens >= 64;
+    if (two_down) consider({.variant = index, .cluster_rows = 2});
+    if (two_across) consider({.variant = index, .cluster_columns = 2});
+    if (two_down && two_across) consider({.variant = index, .cluster_rows = 2, .cluster_columns = 2});
+  }
+  return plans;
+}
+
+double estimate_microseconds(const PlanRequest& request, const Plan& plan, const Capacity&) {
+  const GemmShape& shape = request.shape;
+  const Variant& v = kVariants[plan.variant];
+  const bool shares = shared_layout(v, plan.stages, plan.single_tile).total <= kHalfSmBytes;
+  const double units = double(request.expected_batches) *
+                       ceil_div(request.expected_m, v.tokens * plan.cluster_rows) *
+                       ceil_div(shape.n, v.weights * plan.cluster_columns);
+  const double waves = std::ceil(units / plan.clusters), blocks = ceil_div(shape.k_blocks(), plan.splits);
+  const double loaded =
+      (double(v.tokens) / plan.cluster_columns + double(v.weights) / plan.cluster_rows) * kBlockK;
+  const double mma = v.tokens * v.weights / 32.0 * (v.swapped ? 1.4 : v.math_groups == 1 ? 1.25 : 1.05);
+  const double cycles = std::max({150.0, mma, loaded / 40, v.code_bytes() / 56.0});
+  const double chain =
+      waves * (blocks * cycles + 300) / 1700 + (plan.splits > 1 ? 0.4 + v.tokens * v.weights / 12000.0 : 0);
+  const double memory = double(request.expected_batches) * shape.n * shape.k / 3e6;
+  const double quantizer = request.can_quantize && !v.quantizes ? 1.2 : 0;
+  return std::pow(std::pow(chain + 1.5 + quantizer, 3) + std::pow(memory, 3), 1 / 3.0) + (shares ? 0 : 1.0);
+}
+
+Plan choose_plan(const PlanRequest& request, const Capacity& capacity) {
+  std::vector<Plan> plans = candidate_plans(request, capacity);
+  if (request.can_quantize) {
+    // Only the split changes the bits, and `linear` gives those of `quantize` and then `gemm`.
+    PlanRequest quantized = request;
+    quantized.can_quantize = false;
+    std::erase_if(plans, [splits = choose_plan(quantized, capacity).splits](const Plan& plan) {
+      return plan.splits != splits;
+    });
+  }
+  return *std::ranges::min_element(
+      plans, {}, [&](const Plan& plan) { return estimate_microseconds(request, plan, capacity); });
+}
+
+}  // namespace fp8blk::sm90

@@ -1,0 +1,55 @@
+// The choice of a kernel variant and of how to launch it. Plain C++.
+#pragma once
+
+#include <vector>
+
+#include "gemm/sm90_variants.h"
+#include "gemm/tile_scheduler.h"
+
+namespace fp8blk::sm90 {
+
+constexpr int kMaxCluster = 8;
+
+struct Plan {
+  int variant = 0;
+  int splits = 1;                             // CTAs of a cluster that share a tile's K
+  int cluster_rows = 1, cluster_columns = 1;  // or CTAs of a cluster that share operands
+  int band = 1;
+  int stages = 2;
+  int clusters = 1;
+  bool single_tile = false;     // no CTA gets a second tile
+  int prefetch_blocks = 0;      // K blocks of weights that a CTA pulls into L2 while the previous kernel runs
+  bool stream_weights = false;  // each weight is read once: L2 should drop it first
+  // EXPERIMENT
+  int wide_blocks = 4, run_ahead = 0, promotion = 256, trigger = 0;
+
+  constexpr int cluster_size() const { return splits * cluster_rows * cluster_columns; }
+  constexpr TileGrid grid() const {
+    return {kVariants[variant].tokens, kVariants[variant].weights, cluster_rows, cluster_columns, band};
+  }
+};
+
+// How many clusters of each size run at once with an SM for each CTA; index 1 is the SM count.
+struct Capacity {
+  int clusters[kMaxCluster + 1];
+};
+
+struct PlanRequest {
+  GemmShape shape;
+  int expected_batches = 1;   // weights that are likely to meet any rows
+  int expected_m = 0;         // and how many each
+  bool can_quantize = false;  // the tokens are not quantized yet, and the kernel can read them
+  bool batch_invariant = false;
+  int num_sms = 0;  // 0 is all
+
+  bool operator==(const PlanRequest&) const = default;
+};
+
+// Every plan that computes the request correctly and is worth a look.
+std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& capacity);
+
+double estimate_microseconds(const PlanRequest& request, const Plan& plan, const Capacity& capacity);
+
+Plan choose_plan(const PlanRequest& request, const Capacity& capacity);
+
+}  // namespace fp8blk::sm90

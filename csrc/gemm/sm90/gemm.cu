@@ -1,0 +1,110 @@
+#include <utility>
+
+#include "common/launch.cuh"
+#include "common/per_device.h"
+#include "common/tensor_map.h"
+#include "gemm/sm90/arguments.h"
+#include "gemm/sm90/gemm.h"
+
+namespace fp8blk::sm90 {
+
+unsigned long long* g_trace = nullptr;  // EXPERIMENT
+
+namespace {
+
+Kernel kernel_for(int variant, int device) {
+  static PerDevice<Kernel> kernels[kVariantCount];
+  return kernels[variant].get(device, [&] {
+    const Kernel kernel = [&]<int... kShard>(std::integer_sequence<int, kShard...>) {
+      Kernel (*const shards[])(int) = {kernel_in_shard<kShard>...};
+      return shards[variant % kShards](variant);
+    }(std::make_integer_sequence<int, kShards>{});
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kWholeSmBytes),
+               "loading a GEMM kernel");
+    return kernel;
+  });
+}
+
+ScaleGroups scale_groups(const GemmShape& shape, const Variant& variant) {
+  const uint32_t last = ceil_div(int64_t{shape.k}, shape.block_k) - 1;
+  if (last == 0) return {0, 0};
+  return {ceil_div(1u << 31, uint32_t(shape.block_k / (kBlockK / variant.parts))), last};
+}
+
+void describe_operands(Arguments& args) {
+  const auto& [params, plan] = std::pair<const GemmParams&, const Plan&>{args.params, args.plan};
+  const GemmShape& shape = params.shape;
+  const Variant& variant = kVariants[plan.variant];
+  const int token_batches = shape.routing == Routing::kGrouped ? 1 : shape.batches;
+  const auto promotion =
+      plan.promotion == 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  const auto describe_codes = [&](CUtensorMap& map, const View& view, int rows, int batches, int box_rows) {
+    encode_tensor_map(map, view,
+                      {CU_TENSOR_MAP_DATA_TYPE_UINT8, shape.k, rows, batches, kBlockK, box_rows,
+                       CU_TENSOR_MAP_SWIZZLE_128B, promotion});
+  };
+
+  describe_codes(args.w_map, params.w, shape.n, shape.batches, variant.weights / plan.cluster_rows);
+  args.stage_bytes = variant.weights * kBlockK;
+  if (!variant.quantizes) {
+    // Rows past the matrix cost TMA time to fill. Left out, they hold stale bytes that reach no stored
+    // result.
+    const int box_rows = plan.cluster_columns > 1 ? variant.tokens / 2 : least(variant.tokens, shape.m);
+    describe_codes(args.a_map, params.a, shape.m, token_batches, box_rows);
+    args.stage_bytes += box_rows * plan.cluster_columns * kBlockK;
+  }
+  if (plan.prefetch_blocks > 0 || plan.run_ahead) {
+    encode_tensor_map(
+        args.w_prefetch_map, params.w,
+        {CU_TENSOR_MAP_DATA_TYPE_UINT32, greatest(shape.k / 4, 1), shape.n, shape.batches,
+         plan.wide_blocks * kBlockK / 4, variant.weights, CU_TENSOR_MAP_SWIZZLE_NONE, promotion});
+  }
+  args.has_out_map =
+      !variant.swapped && plan.splits == 1 && params.out.element != Element::kFloat32 && shape.n % 8 == 0;
+  if (args.has_out_map) {
+    const bool swizzled = variant.weights % 64 == 0;
+    encode_tensor_map(
+        args.out_map, params.out,
+        {CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.n, shape.m, token_batches, swizzled ? 64 : variant.weights, 16,
+         swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+         CU_TENSOR_MAP_L2_PROMOTION_NONE});
+  }
+}
+
+}  // namespace
+
+const Capacity& capacity_of(int device) {
+  static PerDevice<Capacity> capacities;
+  return capacities.get(device, [&] {
+    Capacity capacity{};
+    check_cuda(cudaDeviceGetAttribute(&capacity.clusters[1], cudaDevAttrMultiProcessorCount, device),
+               "counting SMs");
+    for (unsigned size = 2; size <= kMaxCluster; ++size) {
+      cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+      cluster.val.clusterDim = {size, 1, 1};
+      const cudaLaunchConfig_t config{
+          dim3(size), dim3(kVariants[0].threads()), kWholeSmBytes, nullptr, &cluster, 1};
+      check_cuda(cudaOccupancyMaxActiveClusters(&capacity.clusters[size], kernel_for(0, device), &config),
+                 "counting clusters");
+    }
+    return capacity;
+  });
+}
+
+void launch_gemm(const GemmParams& params, const Plan& plan, int device, cudaStream_t stream) {
+  const Variant& variant = kVariants[plan.variant];
+  Arguments args;
+  args.params = params;
+  args.plan = plan;
+  args.scheduler = TileScheduler(params.shape, plan.grid(), params.rows);
+  args.layout = shared_layout(variant, plan.stages, plan.single_tile);
+  args.groups = scale_groups(params.shape, variant);
+  args.trace = g_trace;
+  describe_operands(args);
+  launch(
+      kernel_for(plan.variant, device),
+      {dim3(plan.clusters * plan.cluster_size()), variant.threads(), args.layout.total, plan.cluster_size()},
+      stream, args);
+}
+
+}  // namespace fp8blk::sm90

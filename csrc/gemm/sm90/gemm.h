@@ -1,0 +1,17 @@
+// The host's side of the sm90 GEMM. Both functions work on the current device.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "gemm/plan.h"
+
+namespace fp8blk::sm90 {
+
+const Capacity& capacity_of(int device);
+
+// m, n, k and batches are at least 1. One launch, with no workspace and no synchronization.
+void launch_gemm(const GemmParams& params, const Plan& plan, int device, cudaStream_t stream);
+
+extern unsigned long long* g_trace;  // EXPERIMENT
+
+}  // namespace fp8blk::sm90

@@ -1,0 +1,62 @@
+// A variant's figures as constants that device code can use.
+#pragma once
+
+#include <utility>
+
+#include "gemm/sm90_variants.h"
+
+namespace fp8blk::sm90 {
+
+template <int kIndex>
+struct Traits {
+  static constexpr Variant kVariant = kVariants[kIndex];
+  static constexpr int kTokens = kVariant.tokens;
+  static constexpr int kWeights = kVariant.weights;
+  static constexpr bool kSwapped = kVariant.swapped;
+  static constexpr bool kQuantizes = kVariant.quantizes;
+  static constexpr int kParts = kVariant.parts;
+  static constexpr int kInFlight = kVariant.in_flight;
+  static constexpr int kUnroll = kVariant.unroll;
+
+  static constexpr int kMathGroups = kVariant.math_groups;
+  static constexpr int kMathWarps = 4 * kMathGroups;
+  static constexpr int kScaleWarps = kVariant.scale_warps();
+  static constexpr int kMathRegisters = kVariant.math_registers;
+  static constexpr int kFeedRegisters = kVariant.feed_registers;
+  static constexpr int kLaunchRegisters = kVariant.launch_registers();
+
+  static constexpr int kMmaColumns = kVariant.mma_columns();
+  static constexpr int kSlabs = kVariant.mma_rows() / kSlabRows / kMathGroups;  // for each warpgroup
+  static constexpr int kFragments = kMmaColumns / 8;                            // in a warp's share of a slab
+
+  static constexpr int kWeightsPerScale = kVariant.weights_per_scale();
+  static constexpr int kWeightScales = kVariant.weight_scales();
+  static constexpr int kScalesPerPart = kVariant.scales_per_part();
+  static constexpr int kCodeBytes = kVariant.code_bytes();
+
+  static_assert(kSlabs * kSlabRows * kMathGroups == kVariant.mma_rows() && kMmaColumns % 16 == 0);
+  static_assert(kLaunchRegisters % 8 == 0 && kLaunchRegisters * kVariant.threads() <= 65536);
+  static_assert(kSwapped || kParts == 1);
+
+  // A warp's first row on wgmma's 64-row side. Warpgroups take slabs in turn, so that a short tile
+  // still spreads over them.
+  static __device__ __forceinline__ int mma_row(int warp, int slab) {
+    return slab * kMathGroups * kSlabRows + warp * 16;
+  }
+};
+
+// A thread's share of the tile. In each fragment, lane l holds rows l / 4 and l / 4 + 8 of columns
+// 2 (l % 4) and 2 (l % 4) + 1, row by row.
+template <class T>
+using Accumulator = float[T::kSlabs][T::kFragments * 4];
+
+template <int kCount, class F>
+__device__ __forceinline__ void static_for(F f) {
+  [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
+    (f(std::integral_constant<int, kIndices>{}), ...);
+  }(std::make_integer_sequence<int, kCount>{});
+}
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
+
+}  // namespace fp8blk::sm90

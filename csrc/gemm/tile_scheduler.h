@@ -1,0 +1,105 @@
+// Turns a running index into a tile of the output. Plain C++, so that host tests can walk every tile.
+//
+// The unit of work is a cluster's: a rectangle of neighbouring tiles, one for each of its CTAs. A
+// rectangle may hang over the matrix's edge; its dead tiles still take part in the multicasts.
+#pragma once
+
+#include "gemm/params.h"
+
+namespace fp8blk {
+
+struct alignas(16) Tile {
+  int batch;    // which weight; negative once the work is done
+  int row;      // first row of `a` and `out`
+  int row_end;  // rows from here on are not this product's
+  int column;   // first row of `w`, first column of `out`
+
+  FP8BLK_HOST_DEVICE bool exists() const { return batch >= 0; }
+};
+
+struct RowRange {
+  int begin, end;
+};
+
+struct TileGrid {
+  int tile_rows, tile_columns;
+  int cluster_rows, cluster_columns;  // in tiles
+  int band;                           // cluster rows that sweep the weight together, so both stay in L2
+};
+
+class TileScheduler {
+ public:
+  TileScheduler() = default;
+
+  TileScheduler(const GemmShape& shape, const TileGrid& grid, const View& rows)
+      : grid_(grid),
+        rows_(rows.data),
+        rows_stride_(rows.column_stride),
+        m_(shape.m),
+        units_across_(ceil_div(shape.n, grid.tile_columns * grid.cluster_columns)),
+        routing_(shape.routing) {}
+
+  // Counts come from GPU memory unchecked, so they are clamped to the matrix.
+  FP8BLK_HOST_DEVICE RowRange rows_of(int batch) const {
+    if (routing_ == Routing::kDense) return {0, m_};
+    const int begin = routing_ == Routing::kGrouped && batch > 0 ? read_rows(batch - 1) : 0;
+    return {begin, greatest(begin, read_rows(batch))};
+  }
+
+  FP8BLK_HOST_DEVICE int64_t count_units(int first_batch, int end_batch) const {
+    int64_t units = 0;
+    for (int batch = first_batch; batch < end_batch; ++batch) units += units_in(rows_of(batch));
+    return units;
+  }
+
+  // The tile of the cluster's CTA `rank` in the unit `index` after the start of `batch`, which must exist.
+  FP8BLK_HOST_DEVICE Tile locate(int batch, int64_t index, int rank) const {
+    RowRange rows = rows_of(batch);
+    while (index >= units_in(rows)) {
+      index -= units_in(rows);
+      rows = rows_of(++batch);
+    }
+    const unsigned unit = index, units_in_band = grid_.band * units_across_;
+    const unsigned band_top = unit / units_in_band * grid_.band, within = unit % units_in_band;
+    const unsigned height = least<unsigned>(grid_.band, units_down(rows) - band_top);
+    const int down = (band_top + within % height) * grid_.cluster_rows + rank_down(rank);
+    const int across = within / height * grid_.cluster_columns + rank_across(rank);
+    return {batch, rows.begin + down * grid_.tile_rows, rows.end, across * grid_.tile_columns};
+  }
+
+  // A cluster's sides are 1 or 2.
+  FP8BLK_HOST_DEVICE int rank_down(int rank) const { return rank & (grid_.cluster_rows - 1); }
+  FP8BLK_HOST_DEVICE int rank_across(int rank) const { return rank >> (grid_.cluster_rows - 1); }
+  FP8BLK_HOST_DEVICE const TileGrid& grid() const { return grid_; }
+
+ private:
+  FP8BLK_HOST_DEVICE int read_rows(int batch) const {
+    return clamped(*reinterpret_cast<const int*>(rows_ + batch * rows_stride_), 0, m_);
+  }
+
+  FP8BLK_HOST_DEVICE unsigned units_down(RowRange rows) const {
+    return ceil_div(unsigned(rows.end - rows.begin), unsigned(grid_.tile_rows * grid_.cluster_rows));
+  }
+
+  FP8BLK_HOST_DEVICE int64_t units_in(RowRange rows) const {
+    return int64_t{units_down(rows)} * units_across_;
+  }
+
+  TileGrid grid_;
+  const char* rows_;
+  int64_t rows_stride_;
+  int m_;
+  int units_across_;
+  Routing routing_;
+};
+
+struct BlockRange {
+  int begin, end;
+};
+
+// The K blocks of one of the `splits` CTAs that share a tile.
+FP8BLK_HOST_DEVICE BlockRange split_blocks(int k_blocks, int splits, int rank) {
+  return {int(unsigned(k_blocks * rank) / splits), int(unsigned(k_blocks * (rank + 1)) / splits)};
+}
+
+}  // namespace fp8blk

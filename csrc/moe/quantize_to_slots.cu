@@ -1,0 +1,40 @@
+#include "moe/moe.h"
+#include "quantize/strip_grid.cuh"
+
+namespace fp8blk {
+namespace {
+
+constexpr int kBatch = 8;  // rows that a thread looks up at once
+
+template <Element kElement>
+__global__ void __launch_bounds__(kStripThreads, 4)
+    quantize_to_slots(const __grid_constant__ Slots slots, const __grid_constant__ QuantizeParams params,
+                      int strips) {
+  let_next_kernel_start();
+  for_each_strip(0, slots.tokens, strips, [&](const StripPlace& place) {
+    wait_for_previous_kernel();
+    Strip values;
+    load_strip<kElement>(params.x, place, params.shape.columns).widen(values);
+    const QuantizedStrip strip = quantize_strip(params, values);
+    if (!place.in_matrix) return;
+    for (int first = 0; first < slots.top_k; first += kBatch) {
+      int rows[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        rows[i] = first + i < slots.top_k ? slots.rows[place.row * slots.top_k + first + i] : -1;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) store_strip(params, {0, rows[i], place.column, rows[i] >= 0}, strip);
+    }
+  });
+}
+
+}  // namespace
+
+void launch_quantize_to_slots(const Slots& slots, const QuantizeParams& params, cudaStream_t stream) {
+  with_float_type(params.x.element, [&](auto element) {
+    launch(quantize_to_slots<decltype(element)::value>, strip_launch_shape(params), stream, slots, params,
+           strips_in_row(params));
+  });
+}
+
+}  // namespace fp8blk

@@ -1,0 +1,114 @@
+#include "ops/call.h"
+
+#include <dlfcn.h>
+
+#include <array>
+
+#include "common/cuda_error.h"
+#include "common/per_device.h"
+
+namespace fp8blk::ops {
+namespace {
+
+using GetStream = AOTITorchError (*)(int32_t, void**);
+
+// Looked up at run time, so that the library also loads beside a CPU-only torch.
+GetStream find_get_stream() {
+  void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+  void* function = library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+  if (function == nullptr)
+    throw std::runtime_error("this torch has no libtorch_cuda.so; install a CUDA build of torch");
+  return reinterpret_cast<GetStream>(function);
+}
+
+void require_kernels_for(int device) {
+  static PerDevice<int> architectures;
+  const int architecture = architectures.get(device, [&] {
+    int major = 0, minor = 0;
+    check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
+               "asking for the GPU's kind");
+    check_cuda(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device),
+               "asking for the GPU's kind");
+    return 10 * major + minor;
+  });
+  if (architecture == 90) return;
+  throw std::runtime_error("cuda:" + std::to_string(device) + " is an sm" + std::to_string(architecture) +
+                           " GPU, expected sm90 (H100, H200, H800 or H20); there are no kernels for others, "
+                           "so move the tensors to the CPU");
+}
+
+}  // namespace
+
+void Call::meet(const Tensor& tensor) {
+  if (device_ < 0) device_ = tensor.cuda_device();
+  require(device_ >= 0 && device_ == tensor.cuda_device());
+}
+
+cudaStream_t Call::stream() {
+  if (stream_) return *stream_;
+  static const GetStream get_stream = find_get_stream();
+  require_kernels_for(device_);
+  int32_t current = 0;
+  check_torch(aoti_torch_get_current_device_index(&current), "asking for the current device");
+  if (current != device_) {
+    DeviceGuardHandle guard = nullptr;
+    check_torch(aoti_torch_create_device_guard(device_, &guard), "changing the current device");
+    guard_.reset(guard);
+  }
+  // A new thread has no CUDA context until it sets a device, and the driver needs one for TMA descriptors.
+  thread_local bool has_context = false;
+  if (!has_context) check_cuda(cudaSetDevice(device_), "setting the device");
+  has_context = true;
+
+  void* stream = nullptr;
+  check_torch(get_stream(device_, &stream), "asking for the current stream");
+  return *(stream_ = static_cast<cudaStream_t>(stream));
+}
+
+View Call::keep(Tensor tensor, int row_dims) {
+  return *temporaries_.emplace_back(std::move(tensor)).view(row_dims);
+}
+
+View Call::copy(const Tensor& tensor, int row_dims, int row_multiple) {
+  Tensor copy = Tensor::empty_strided(tensor.sizes(), dense_strides(tensor.sizes(), row_multiple),
+                                      tensor.dtype(), device_);
+  copy.copy_from(tensor);
+  return keep(std::move(copy), row_dims);
+}
+
+View Call::temporary(int64_t rows, int64_t columns, Element element, bool dense) {
+  const int64_t row_stride = dense ? columns : round_up(columns, 16 / bytes_of(element));
+  View view = keep(empty(std::array{rows * row_stride}, element));
+  view.row_stride = row_stride * bytes_of(element);
+  return view;
+}
+
+View Call::temporary_scales(int64_t rows, int64_t groups) {
+  View view = temporary(groups, rows, Element::kFloat32);
+  std::swap(view.row_stride, view.column_stride);
+  return view;
+}
+
+View Call::view(const Tensor& tensor, int row_dims) {
+  const std::optional<View> view = tensor.view(row_dims);
+  return view ? *view : copy(tensor, row_dims, 1);
+}
+
+View Call::codes_for_tma(const Tensor& codes) {
+  const View view = *codes.view();
+  const bool rows_overlap = codes.size(-2) > 1 && view.row_stride < codes.size(-1);
+  const bool batches_repeat = codes.dim() > 2 && codes.size(0) > 1 && view.batch_stride == 0;
+  return view.has_aligned_rows(1) && !rows_overlap && !batches_repeat ? view : copy(codes, 1, 16);
+}
+
+View Call::scales(const Tensor& scales, int64_t block_rows) {
+  const bool packed = scales.dtype().is(Element::kInt32);
+  const int64_t row_step = packed && block_rows > 1 && block_rows < scales.size(-2) ? block_rows : 1;
+  View result = view(scales);
+  if ((result.row_stride * row_step | result.column_stride) > UINT32_MAX) result = copy(scales, 1, 1);
+  result.row_stride *= row_step;
+  if (packed) result.element = Element::kPackedExponents;
+  return result;
+}
+
+}  // namespace fp8blk::ops

@@ -1,0 +1,87 @@
+// A mixture-of-experts layer in six launches: sort, quantize, multiply, activate and quantize, multiply,
+// combine.
+#include "moe/moe.h"
+#include "ops/boxing.h"
+#include "ops/product.h"
+
+namespace fp8blk::ops {
+namespace {
+
+template <class T>
+T* temporary_array(Call& call, int64_t count) {
+  static_assert(sizeof(T) == 4);
+  return reinterpret_cast<T*>(call.temporary(1, count, Element::kInt32).data);
+}
+
+// Allocates a product's operand and result, and says how to quantize `x` into that operand.
+QuantizeParams prepare(Call& call, Product& product, const View& offsets, const View& x, int64_t x_rows) {
+  GemmParams& params = product.params;
+  const GemmShape& shape = params.shape;
+  const BlockShape blocks{1, x_rows, shape.k, 1, shape.block_k};
+  params.a = call.temporary(shape.m, shape.k, Element::kCode);
+  params.a_scales = call.temporary_scales(shape.m, blocks.groups());
+  params.out = call.temporary(shape.m, shape.n, x.element, /*dense=*/true);
+  params.rows = offsets;
+  product.expect(shape.m, ceil_div(shape.m, shape.batches));
+  return {blocks, x, params.a, params.a_scales, ScaleFormat::kFloat32, kDefaultEps};
+}
+
+Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_scales, const Tensor& w2,
+           const Tensor& w2_scales, const Tensor& topk_ids, const Tensor& topk_weights, BlockSize block,
+           std::string_view activation, double routed_scaling_factor, bool weight_on_input, bool combine,
+           Options options) {
+  require(x.dtype().is_float() && x.dim() == 2);
+  require_weight(w13, w13_scales, 3, x, block);
+  require(w13.size(1) % 2 == 0 && w2.dtype().is(Element::kCode));
+  require_shape(w2, std::array{w13.size(0), w13.size(2), w13.size(1) / 2});
+  require_weight_scales(w2_scales, w2, block);
+  require(topk_ids.dtype().is(Element::kInt32) || topk_ids.dtype().is(Element::kInt64));
+  require(topk_ids.dim() == 2 && topk_ids.size(0) == x.size(0) && topk_weights.dtype().is_float());
+  require_shape(topk_weights, topk_ids.sizes());
+  require(activation == "silu" || activation == "gelu");
+  require_strip_group(block.columns, "block_size[1]");
+  if (w13.size(0) > kMaxExperts) {
+    throw std::runtime_error("w13 has " + std::to_string(w13.size(0)) + " experts, expected at most " +
+                             std::to_string(kMaxExperts) +
+                             " on CUDA; call moe on slices of the experts and add the results");
+  }
+
+  const int rows = dimension(topk_ids.numel(), "T * top_k");
+  Product up(call, Routing::kGrouped, rows, w13, w13_scales, block, options);
+  Product down(call, Routing::kGrouped, rows, w2, w2_scales, block, options);
+  Tensor out = combine ? call.empty(x.sizes(), x.element())
+                       : call.empty(std::array{x.size(0), topk_ids.size(1), x.size(1)}, x.element());
+  if (out.numel() == 0) return out;
+  if (rows == 0 || w13.numel() == 0) {
+    out.zero();
+    return out;
+  }
+
+  const cudaStream_t stream = call.stream();
+  const Slots slots{int(x.size(0)),      int(topk_ids.size(1)),   int(w13.size(0)),
+                    call.view(topk_ids), call.view(topk_weights), temporary_array<int>(call, rows)};
+  const View offsets = call.temporary(1, slots.experts, Element::kInt32);
+  float* row_weights = weight_on_input ? temporary_array<float>(call, rows) : nullptr;
+  const QuantizeParams tokens = prepare(call, up, offsets, call.view(x), slots.tokens);
+  const QuantizeParams hidden = prepare(call, down, offsets, up.params.out, rows);
+  // The last offset counts the live rows.
+  const View live_rows{offsets.at(0, 0, slots.experts - 1), 0, 0, 0, Element::kInt32};
+
+  launch_sort_slots(slots, reinterpret_cast<int*>(offsets.data), row_weights, stream);
+  launch_quantize_to_slots(slots, tokens, stream);
+  up.run();
+  launch_gated_quantize(
+      {hidden, activation == "silu" ? Activation::kSilu : Activation::kGelu, live_rows, row_weights}, stream);
+  down.run();
+  launch_combine_slots(slots,
+                       {down.params.out, call.view(out, 2), down.params.shape.n, float(routed_scaling_factor),
+                        !weight_on_input, combine},
+                       stream);
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(fp8blk, CUDA, library) { FP8BLK_IMPLEMENT(library, moe); }
+
+}  // namespace fp8blk::ops

@@ -1,0 +1,35 @@
+// A product on its way to a kernel: what the dense and the expert ops share once their arguments are checked.
+#pragma once
+
+#include "gemm/plan.h"
+#include "ops/call.h"
+
+namespace fp8blk::ops {
+
+class Product {
+ public:
+  // `m` rows, in each batch unless grouped, against `w`, which is one matrix or a stack.
+  Product(Call& call, Routing routing, int64_t m, const Tensor& w, const Tensor& w_scales, BlockSize block,
+          Options options);
+
+  // The caller sets `a`, `a_scales` and `out`, and where they apply `bias`, `rows` and `scale_format`.
+  GemmParams params;
+
+  // For expert products: how many weights are likely to get rows, and how many each.
+  void expect(int64_t batches, int64_t rows);
+
+  // Whether to hand over these unquantized tokens as `a`, for the kernel to quantize.
+  bool quantizes(const View& x) const;
+
+  void run();
+
+ private:
+  sm90::Plan plan(bool can_quantize) const;
+  void run_cutlass();
+
+  Call& call_;
+  Options options_;
+  int expected_batches_, expected_m_;
+};
+
+}  // namespace fp8blk::ops

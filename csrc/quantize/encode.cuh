@@ -1,0 +1,87 @@
+// The quantizer's arithmetic, which gives the bytes of the CPU reference.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include <cfloat>
+
+#include "quantize/strip.cuh"
+
+namespace fp8blk {
+
+constexpr float kLargestCode = 448.0f;
+constexpr uint8_t kNanCode = 0x7F;
+
+// Unlike fmaxf, keeps a NaN.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+// The largest of `value` over each run of `lanes` lanes, a power of two. The whole warp must call.
+__device__ __forceinline__ float max_over_lanes(float value, int lanes) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    if (distance < lanes) value = max_or_nan(value, __shfl_xor_sync(~0u, value, distance));
+  }
+  return value;
+}
+
+__device__ __forceinline__ float round_up_to_power_of_two(float scale) {
+  const uint32_t bits = __float_as_uint(scale);
+  return __uint_as_float(bits <= kLeastScaleBits ? kLeastScaleBits : (bits + 0x7FFFFF) & 0x7F800000);
+}
+
+__device__ __forceinline__ float scale_for(float amax, float eps, ScaleFormat format) {
+  float scale = fmaxf(__fdiv_rn(fmaxf(amax, eps), kLargestCode), __uint_as_float(kLeastScaleBits));
+  if (format != ScaleFormat::kFloat32) scale = round_up_to_power_of_two(scale);
+  return amax <= FLT_MAX ? scale : __uint_as_float(kNanBits);
+}
+
+__device__ __forceinline__ uint32_t encode_pair(float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+}
+
+// The codes of values / scale, for a scale that came from scale_for(). Overwrites `values`.
+__device__ __forceinline__ uint4 encode_strip(Strip& values, float scale) {
+  // The remainders below must not underflow.
+  if (__builtin_expect(scale < 0x1p-60f, 0)) {
+    scale *= 0x1p64f;
+#pragma unroll
+    for (float& value : values) value *= 0x1p64f;
+  }
+  // One correction by the remainder gives the correctly rounded quotient, with one reciprocal for the
+  // strip. The signs are placed so that -0 stays -0.
+  const float reciprocal = __frcp_rn(scale);
+#pragma unroll
+  for (float& value : values) {
+    const float estimate = __fmul_rn(value, reciprocal);
+    value = __fmaf_rn(-__fmaf_rn(estimate, scale, -value), reciprocal, estimate);
+  }
+  const auto word = [&](int i) {
+    return __byte_perm(encode_pair(values[i], values[i + 1]), encode_pair(values[i + 2], values[i + 3]),
+                       0x5410);
+  };
+  return {word(0), word(4), word(8), word(12)};
+}
+
+struct QuantizedStrip {
+  uint4 codes;
+  float scale;
+};
+
+// Quantizes groups that each lie in `lanes` neighbouring lanes. The whole warp must call.
+__device__ __forceinline__ QuantizedStrip quantize_strip(Strip& values, int lanes, float eps,
+                                                         ScaleFormat format) {
+  float even = 0, odd = 0;
+#pragma unroll
+  for (int i = 0; i < kStrip; i += 2) {
+    even = max_or_nan(even, fabsf(values[i]));
+    odd = max_or_nan(odd, fabsf(values[i + 1]));
+  }
+  const float scale = scale_for(max_over_lanes(max_or_nan(even, odd), lanes), eps, format);
+  return {encode_strip(values, scale), scale};
+}
+
+}  // namespace fp8blk

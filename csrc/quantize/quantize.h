@@ -1,0 +1,73 @@
+// The quantizers and their inverses. Sizes are at least 1, and each call is one launch on the current device.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/view.h"
+
+namespace fp8blk {
+
+// Sizes of a batch of matrices, and of the blocks that share a scale.
+struct BlockShape {
+  int64_t batches = 1, rows = 0, columns = 0;
+  int64_t block_rows = 1, block_columns = 128;
+
+  FP8BLK_HOST_DEVICE int64_t groups() const { return ceil_div(columns, block_columns); }
+
+  // Whether the kernels that give each thread a strip of 16 values can take it.
+  bool suits_strips() const {
+    return block_rows == 1 && (block_columns == 32 || block_columns == 64 || block_columns == 128);
+  }
+};
+
+struct QuantizeParams {
+  BlockShape shape;  // of `codes`
+  View x;
+  View codes;   // dense rows
+  View scales;  // fp32, or packed exponents with a row for each row of codes
+  ScaleFormat format = ScaleFormat::kFloat32;
+  float eps = 0;
+};
+
+void launch_quantize(const QuantizeParams& params, cudaStream_t stream);
+
+// Divides by the one value in `scales`, of any float type, and writes no scale.
+void launch_quantize_with_scale(const QuantizeParams& params, cudaStream_t stream);
+
+// Fills `scales` with the scale of a group of zeros; shape.columns counts groups.
+void launch_scales_of_zeros(const QuantizeParams& params, cudaStream_t stream);
+
+// The fused quantizers need a shape that suits strips.
+
+enum class Activation : uint8_t { kSilu, kGelu };
+
+// Quantizes activation(gate) * up, where a row of x is gate and then up.
+struct GatedParams {
+  QuantizeParams quantize;
+  Activation activation = Activation::kSilu;
+  View live_rows;                      // optional: an int32 for each batch
+  const float* row_factors = nullptr;  // optional: multiply each row of x first
+};
+
+void launch_gated_quantize(const GatedParams& params, cudaStream_t stream);
+
+struct RmsNormParams {
+  QuantizeParams quantize;
+  View weight;
+  View residual;  // optional; of x's type
+  View sum;       // x + residual, with dense rows
+  float norm_eps = 0;
+};
+
+void launch_rms_norm_quantize(const RmsNormParams& params, cudaStream_t stream);
+
+// `out` has dense rows; `scales` has a row for each block of rows.
+void launch_dequantize(const BlockShape& shape, const View& codes, const View& scales, const View& out,
+                       cudaStream_t stream);
+
+// Copies scales into fp32 or packed exponents; shape.columns counts groups. Packing rounds up to a power of
+// two, and sets *inexact, if given, when that changed a value.
+void launch_convert_scales(const BlockShape& shape, const View& from, const View& to, int* inexact,
+                           cudaStream_t stream);
+
+}  // namespace fp8blk

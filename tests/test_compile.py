@@ -100,11 +100,12 @@ def test_reduce_overhead_follows_config(device):
     def layer(x):
         return fp8blk.linear(x, w.codes, w.scales), fp8blk.gemm(*fp8blk.quantize(x), w.codes, w.scales)
 
+    torch._dynamo.utils.counters.clear()
     compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
     for batch_invariant in (False, True, False):
         with fp8blk.config(batch_invariant=batch_invariant):
             for _ in range(3):  # warm up, record, replay
-                x = torch.randn(8, 7168, device=device)
+                x = torch.randn(8, 7168, device=device).bfloat16()
                 assert_same_results(compiled(x), layer(x))
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] or device == "cpu"
 

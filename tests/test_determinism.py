@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 
@@ -36,7 +38,7 @@ def test_repeated_launches_give_the_same_bits(device):
 @pytest.mark.parametrize("m", [1, 16, 64, 300, 2048])
 def test_split_and_persistent_kernels_repeat(m):
     x, w = (
-        torch.randn(m, 7168, device="cuda"),
+        torch.randn(m, 7168, device="cuda").bfloat16(),
         random_operand(576, 7168, device="cuda", block_size=(128, 128)),
     )
     results = torch.stack([fp8blk.linear(x, *w[:2]) for _ in range(50)])
@@ -97,7 +99,12 @@ def test_gemm_and_linear_are_batch_invariant(device, n, k, block_size):
         )
 
     assert_product(assert_batch_invariant(gemm, counts), a.values, w.values, bias)
-    assert_batch_invariant(lambda rows: fp8blk.linear(x[rows], *w[:2], bias, block_size=block_size), counts)
+
+    def linear(dtype, rows):
+        return fp8blk.linear(x[rows].to(dtype), *w[:2], bias, block_size=block_size)
+
+    for dtype in (torch.float16, torch.float32):  # only 16-bit rows are quantized inside the GEMM
+        assert_batch_invariant(functools.partial(linear, dtype), counts)
 
 
 def test_expert_products_are_batch_invariant(device):

@@ -135,7 +135,7 @@ def _register(op: _Op) -> None:
     name = _fragment.define(op.schema, tags=(torch.Tag.pt2_compliant_tag,))
     overload = getattr(torch.ops.fp8blk, name).default
     # The dispatcher leaves out arguments that have their default, and a schema gives a dtype's as a number.
-    defaults = {
+    defaults: dict[str, Any] = {
         argument.name: torch.bfloat16 if argument.name.endswith("dtype") else argument.default_value
         for argument in overload._schema.arguments
     }

@@ -15,12 +15,13 @@ OPS = (
     "unpack_ue8m0",
     "tma_layout",
     "gemm",
+    "bmm",
     "linear",
     "grouped_gemm",
     "masked_gemm",
     "moe",
 )
-PRODUCTS = OPS[-5:]
+PRODUCTS = OPS[-6:]
 E, N, K = 3, 192, 256
 
 
@@ -61,6 +62,8 @@ def example_call(op, device, m=5):
             return {"packed": stored_as(torch.full((m, 6), 0.5, device=device), torch.int32), "groups": 6}
         case "gemm":
             return pair((m, K), (N, K)) | {"bias": floats(N)}
+        case "bmm":
+            return pair((m, E, K), (E, N, K)) | {"bias": floats(E, N)}
         case "linear":
             scale = torch.tensor([0.01], device=device)
             return {"x": floats(m, K), **weight("w", N, K), "bias": floats(N), "input_scale": scale}

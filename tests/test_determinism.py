@@ -125,6 +125,15 @@ def test_expert_products_are_batch_invariant(device):
         assert_product(assert_batch_invariant(function, counts), a.values, w.values[1])
 
 
+def test_bmm_is_batch_invariant(device):
+    counts = batch_sizes(device)
+    a, w = random_pair((max(counts), 2, 2048), (2, 192, 2048), device)
+    whole = assert_batch_invariant(
+        lambda rows: fp8blk.bmm(a.codes[rows], a.scales[rows], *w[:2], out_dtype=torch.float32), counts
+    )
+    assert_product(whole[:, 1], a.values[:, 1], w.values[1])
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
 def test_moe_is_batch_invariant(device, activation):
     counts = batch_sizes(device)

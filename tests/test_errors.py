@@ -19,6 +19,8 @@ def t(*shape, dtype=F32):
     return torch.zeros(shape, dtype=torch.uint8 if dtype.itemsize == 1 else dtype).view(dtype)
 
 
+STACK = {"x": t(5, 3, 256), "w": t(3, 192, 256, dtype=FP8), "w_scales": t(3, 2, 2), "bias": None}
+
 # One row for each sentence: the op, what differs from example_call's arguments, and how the message begins.
 BAD_CALLS = [
     ("quantize", {"x": t(5, 256, dtype=FP8)}, "x has dtype torch.float8_e4m3fn, expected torch.bfloat16, "),
@@ -71,6 +73,21 @@ BAD_CALLS = [
     ("gemm", {"bias": t(1, 192)}, "bias has shape (1, 192), expected (192,) for w (192, 256)"),
     ("gemm", {"out_dtype": FP8}, "out_dtype is torch.float8_e4m3fn, expected torch.bfloat16, "),
     ("gemm", {"options": 3}, "options is 3, expected -1 or a word made by fp8blk.config"),
+    ("bmm", {"a": t(5, 256, dtype=FP8)}, "a has shape (5, 256), expected dimensions [T, G, K]"),
+    (
+        "bmm",
+        {"a": t(3, 5, 256, dtype=FP8), "a_scales": t(3, 5, 2)},
+        "a has shape (3, 5, 256), expected (3, 3, 256) for w (3, 192, 256); pass it as [T, G, K]",
+    ),
+    ("bmm", {"bias": t(192)}, "bias has shape (192,), expected (576,) for w (3, 192, 256)"),
+    ("bmm", {"bias": t(192, 3)}, "bias has shape (192, 3), expected (3, 192) for w (3, 192, 256)"),
+    ("linear", {"w": t(256, dtype=FP8)}, "w has shape (256,), expected dimensions [N, K] or [G, N, K]"),
+    ("linear", STACK | {"x": t(3, 256)}, "x has shape (3, 256), expected dimensions [T, G, K]"),
+    ("linear", STACK | {"x": t(2, 5, 3, 256)}, "x has shape (2, 5, 3, 256), expected dimensions [T, G, K]"),
+    ("linear", STACK | {"x": t(5, 1, 256)}, "x has shape (5, 1, 256), expected (5, 3, 256) for w"),
+    ("linear", STACK | {"bias": t(192)}, "bias has shape (192,), expected (576,) for w (3, 192, 256)"),
+    ("linear", STACK | {"bias": t(1, 576)}, "bias has shape (1, 576), expected (3, 192) for w"),
+    ("linear", STACK | {"w_scales": t(2, 2)}, "w_scales has shape (2, 2), expected (3, 2, 2) for w"),
     ("linear", {"input_scale": t(5)}, "input_scale has shape (5,), expected one element"),
     ("linear", {"scale_format": "pow2"}, "scale_format is 'pow2', expected 'fp32' with input_scale"),
     ("linear", {"scale_format": "", "input_scale": None}, "scale_format is '', expected 'fp32', 'pow2' or"),

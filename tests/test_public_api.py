@@ -27,6 +27,7 @@ SIGNATURES = {
     "unpack_ue8m0": "(packed, groups)",
     "tma_layout": "(scales)",
     "gemm": f"(a, a_scales, w, w_scales, bias=None, *, {GEMM})",
+    "bmm": f"(a, a_scales, w, w_scales, bias=None, *, {GEMM})",
     "linear": "(x, w, w_scales, bias=None, *, block_size=(128, 128), scale_format='fp32', input_scale=None)",
     "grouped_gemm": f"(a, a_scales, w, w_scales, offsets, *, {GEMM})",
     "masked_gemm": f"(a, a_scales, w, w_scales, masked_m, *, expected_m=None, {GEMM})",
@@ -49,6 +50,8 @@ pack_ue8m0(Tensor scales) -> Tensor
 unpack_ue8m0(Tensor packed, int groups) -> Tensor
 tma_layout(Tensor scales) -> Tensor
 gemm(Tensor a, Tensor a_scales, Tensor w, Tensor w_scales, Tensor? bias=None, *, int[] block_size=[128, 128],
+    ScalarType out_dtype=bfloat16, int options=-1) -> Tensor
+bmm(Tensor a, Tensor a_scales, Tensor w, Tensor w_scales, Tensor? bias=None, *, int[] block_size=[128, 128],
     ScalarType out_dtype=bfloat16, int options=-1) -> Tensor
 linear(Tensor x, Tensor w, Tensor w_scales, Tensor? bias=None, *, int[] block_size=[128, 128],
     str scale_format="fp32", Tensor? input_scale=None, int options=-1) -> Tensor

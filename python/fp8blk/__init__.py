@@ -2,6 +2,7 @@
 
 from ._config import config
 from ._functions import (
+    bmm,
     dequantize,
     dequantize_weight,
     gemm,
@@ -22,6 +23,7 @@ from ._version import __version__
 
 __all__ = [
     "__version__",
+    "bmm",
     "build_info",
     "config",
     "dequantize",

@@ -25,7 +25,7 @@ def _operand_weight(
     x_name: str, x: Tensor, name: str, w: Tensor, scales: Tensor, form: str, block_size: Sequence[int]
 ) -> None:
     expect.codes(name, w, "quantize_weight")
-    expect.dims(name, w, form, remedy="gemm and linear take one matrix, the expert ops a stack of them")
+    expect.dims(name, w, form, remedy="gemm takes one matrix, bmm and the expert ops a stack of them")
     remedy = f"the product is {x_name} @ {name}.T, so pass the weight as nn.Linear holds it"
     expect.shape(name, w, (*w.shape[:-1], x.shape[-1]), remedy, **{x_name: x.shape})
     expect.block_size(block_size)
@@ -35,7 +35,16 @@ def _operand_weight(
 def _bias(bias: Tensor | None, w: Tensor) -> None:
     if bias is not None:
         expect.floats("bias", bias)
-        expect.shape("bias", bias, w.shape[:1], "pass one value for each row of w", w=w.shape)
+        expected, remedy = tuple(w.shape[:-1]), "pass one value for each row of w"
+        if w.dim() == 3:
+            remedy += ", as [G, N] or [G * N]"
+            expected = (w.shape[0] * w.shape[1],) if bias.dim() == 1 else expected
+        expect.shape("bias", bias, expected, remedy, w=w.shape)
+
+
+def _row_for_each_matrix(name: str, x: Tensor, w: Tensor) -> None:
+    expected = (x.shape[0], w.shape[0], x.shape[2])
+    expect.shape(name, x, expected, "pass it as [T, G, K], with a row for each matrix of w", w=w.shape)
 
 
 def _product(
@@ -142,6 +151,12 @@ def gemm(w: Tensor, bias: Tensor | None, **operands: Any) -> None:
     _bias(bias, w)
 
 
+def bmm(a: Tensor, w: Tensor, bias: Tensor | None, **operands: Any) -> None:
+    _product("[T, G, K]", "[G, N, K]", a=a, w=w, **operands)
+    _row_for_each_matrix("a", a, w)
+    _bias(bias, w)
+
+
 def linear(
     x: Tensor,
     w: Tensor,
@@ -153,7 +168,11 @@ def linear(
 ) -> None:
     expect.floats("x", x)
     expect.dims("x", x, "[..., K]")
-    _operand_weight("x", x, "w", w, w_scales, "[N, K]", block_size)
+    expect.dims("w", w, "[N, K]", "[G, N, K]")
+    _operand_weight("x", x, "w", w, w_scales, "[..., N, K]", block_size)
+    if w.dim() == 3:
+        expect.dims("x", x, "[T, G, K]", remedy="w is a stack [G, N, K], so flatten x's leading dimensions")
+        _row_for_each_matrix("x", x, w)
     _bias(bias, w)
     expect.choice("scale_format", scale_format, _scales.FORMATS)
     if input_scale is not None:

@@ -24,6 +24,7 @@ _pack_ue8m0 = ops.pack_ue8m0.default
 _unpack_ue8m0 = ops.unpack_ue8m0.default
 _tma_layout = ops.tma_layout.default
 _gemm = ops.gemm.default
+_bmm = ops.bmm.default
 _linear = ops.linear.default
 _grouped_gemm = ops.grouped_gemm.default
 _masked_gemm = ops.masked_gemm.default
@@ -236,6 +237,31 @@ def gemm(
     return refuse_gradient("gemm", out, a, a_scales, w, w_scales, bias)
 
 
+def bmm(
+    a: Tensor,
+    a_scales: Tensor,
+    w: Tensor,
+    w_scales: Tensor,
+    bias: Tensor | None = None,
+    *,
+    block_size: Sequence[int] = (128, 128),
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """Multiply by a stack of weights: `out[:, g] = a[:, g] @ w[g].T + bias[g]`. The rest is as in `gemm`.
+
+    Args:
+        a: codes `[T, G, K]`.
+        a_scales: `[T, G, groups]`, as from `quantize` with `group_size=bk`.
+        w: codes `[G, N, K]`.
+        bias: `[G, N]` or `[G * N]`.
+
+    Returns:
+        `[T, G, N]`.
+    """
+    out: Tensor = _bmm(a, a_scales, w, w_scales, bias, **_product_keywords(block_size, out_dtype))
+    return refuse_gradient("bmm", out, a, a_scales, w, w_scales, bias)
+
+
 def linear(
     x: Tensor,
     w: Tensor,
@@ -249,8 +275,8 @@ def linear(
     """Quantize `x` in groups of `bk` and multiply: `quantize` and `gemm` in one op.
 
     Args:
-        x: `[..., K]`, bf16, fp16 or fp32.
-        w, w_scales, bias, block_size: as for `gemm`.
+        x: `[..., K]`, bf16, fp16 or fp32. With a 3-D weight it is `[T, G, K]`.
+        w, w_scales, bias, block_size: as for `gemm`, or as for `bmm` if w is `[G, N, K]`.
         scale_format: how x's scales are rounded, as for `quantize`.
         input_scale: one element, a checkpoint's static scale for all of x. Values past 448 times it
             saturate. It needs `scale_format="fp32"`.

@@ -96,6 +96,12 @@ _OPS = (
         _fakes.product,
     ),
     _Op(
+        f"bmm({_OPERANDS}, Tensor? bias=None, *, {_PRODUCT_KEYWORDS}) -> Tensor",
+        _checks.bmm,
+        products.bmm,
+        _fakes.product,
+    ),
+    _Op(
         "linear(Tensor x, Tensor w, Tensor w_scales, Tensor? bias=None, *, int[] block_size=[128, 128],"
         ' str scale_format="fp32", Tensor? input_scale=None, int options=-1) -> Tensor',
         _checks.linear,

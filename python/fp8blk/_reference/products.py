@@ -49,6 +49,22 @@ def gemm(
     return out
 
 
+def bmm(
+    a: Tensor,
+    a_scales: Tensor,
+    w: Tensor,
+    w_scales: Tensor,
+    bias: Tensor | None,
+    block_size: Sequence[int],
+    out_dtype: torch.dtype,
+) -> Tensor:
+    out = a.new_empty((*a.shape[:2], w.shape[1]), dtype=out_dtype)
+    for g in range(w.shape[0]):
+        matrix_bias = None if bias is None else bias.reshape(w.shape[:2])[g]
+        out[:, g] = gemm(a[:, g], a_scales[:, g], w[g], w_scales[g], matrix_bias, block_size, out_dtype)
+    return out
+
+
 def linear(
     x: Tensor,
     w: Tensor,
@@ -62,4 +78,7 @@ def linear(
         a, a_scales = quantize(as_rows(x), block_size[1], scale_format)
     else:
         a, a_scales = quantize_static(as_rows(x), block_size[1], input_scale)
+    if w.dim() == 3:
+        a, a_scales = a.unflatten(0, x.shape[:2]), a_scales.unflatten(0, x.shape[:2])
+        return bmm(a, a_scales, w, w_scales, bias, block_size, x.dtype)
     return gemm(a, a_scales, w, w_scales, bias, block_size, x.dtype).view(*x.shape[:-1], w.shape[0])

@@ -4,7 +4,7 @@ import torch
 
 from operands import random_operand, random_pair, stored_as
 
-OPS = (
+_MAIN_OPS = (
     "quantize",
     "dequantize",
     "silu_mul_quantize",
@@ -21,7 +21,21 @@ OPS = (
     "masked_gemm",
     "moe",
 )
-PRODUCTS = OPS[-6:]
+PRODUCTS = _MAIN_OPS[-6:]
+WEIGHT_TOOLS = (
+    "requantize_weight",
+    "requantize_weight_ue8m0",
+    "shard_weight",
+    "to_fnuz",
+    "dequantize_mxfp4",
+    "pack_weight_scales",
+    "unpack_weight_scales",
+    "swizzle_scales",
+    "unswizzle_scales",
+)
+OPS = _MAIN_OPS + WEIGHT_TOOLS
+# The others are plain PyTorch on every device.
+KERNEL_OPS = tuple(op for op in _MAIN_OPS if op != "tma_layout")
 E, N, K = 3, 192, 256
 
 
@@ -54,9 +68,20 @@ def example_call(op, device, m=5):
             return {"x": floats(m, K), "weight": floats(K), "residual": floats(m, K)}
         case "quantize_weight":
             return {"w": floats(N, K)}
-        case "dequantize_weight":
+        case "dequantize_weight" | "requantize_weight_ue8m0" | "to_fnuz" | "unpack_weight_scales":
             return weight("q", N, K, scales_name="scales")
-        case "pack_ue8m0" | "tma_layout":
+        case "requantize_weight":
+            return weight("q", N, K, scales_name="scales") | {"block_size": (128, 128), "to": (1, -1)}
+        case "shard_weight":
+            return weight("q", N, K, scales_name="scales") | {"dim": 0, "rank": 1, "world_size": 2}
+        case "pack_weight_scales":
+            return weight("q", N, K, scales_name="scales") | {"scales": torch.ones(2, 2, device=device)}
+        case "dequantize_mxfp4":
+            blocks = torch.randint(256, (m, 3, 16), dtype=torch.uint8, device=device)
+            return {"blocks": blocks, "scales": torch.randint_like(blocks[..., 0], 120, 130)}
+        case "unswizzle_scales":
+            return {"swizzled": floats(-(-m // 128) * 1024), "rows": m, "groups": 6}
+        case "pack_ue8m0" | "tma_layout" | "swizzle_scales":
             return {"scales": torch.full((m, 6), 0.5, device=device)}
         case "unpack_ue8m0":
             return {"packed": stored_as(torch.full((m, 6), 0.5, device=device), torch.int32), "groups": 6}
@@ -81,7 +106,8 @@ def raw(op):
 
 
 def as_tuple(results):
-    return tuple(results) if isinstance(results, (tuple, list)) else (results,)
+    """The tensors among a call's results."""
+    return tuple(filter(torch.is_tensor, results)) if isinstance(results, (tuple, list)) else (results,)
 
 
 def map_tensors(function, call):

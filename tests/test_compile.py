@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fp8blk
-from example_calls import OPS, as_tuple, example_call, map_tensors, raw
+from example_calls import OPS, WEIGHT_TOOLS, as_tuple, example_call, map_tensors, raw
 from operands import FP8, random_operand
 from oracle import assert_same_bits
 
@@ -133,7 +133,13 @@ def test_exported_program_survives_saving():
     assert_same_results(torch.export.load(file).module()(*inputs), Layer()(*inputs))
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    ("device", "op"),
+    [
+        *(("cpu", op) for op in OPS),
+        *(pytest.param("cuda", op, marks=pytest.mark.gpu) for op in OPS if op not in WEIGHT_TOOLS),
+    ],
+)
 def test_opcheck(device, op):
     call = example_call(op, device)
     tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]

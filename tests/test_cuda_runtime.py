@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fp8blk
-from example_calls import OPS, as_tuple, example_call, raw
+from example_calls import KERNEL_OPS, OPS, WEIGHT_TOOLS, as_tuple, example_call, raw
 from operands import random_operand, random_pair
 from oracle import assert_product, assert_same_bits, bits
 
@@ -42,9 +42,14 @@ def assert_replay_equals_eager(op, m):
 
 
 @pytest.mark.parametrize("m", [5, 100, 700])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", KERNEL_OPS)
 def test_capture(op, m):
     assert_replay_equals_eager(op, m)
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op not in KERNEL_OPS])
+def test_capture_of_plain_pytorch_ops(op):
+    assert_replay_equals_eager(op, 5)
 
 
 FIRST_CALLS = """
@@ -53,7 +58,7 @@ import test_cuda_runtime as tests
 
 started = []
 sys.addaudithook(lambda event, args: started.append(args) if event == "subprocess.Popen" else None)
-for op in tests.OPS:
+for op in tests.KERNEL_OPS:
     for m in (5, 700):
         tests.assert_replay_equals_eager(op, m)
 assert not started, started
@@ -189,7 +194,7 @@ def bytes_beyond_results(function):
 
 
 @pytest.mark.parametrize("m", [1, 16, 100, 1030])
-@pytest.mark.parametrize("op", [op for op in OPS if op not in ("linear", "moe", "pack_ue8m0")])
+@pytest.mark.parametrize("op", [op for op in OPS if op not in ("linear", "moe", "pack_ue8m0", *WEIGHT_TOOLS)])
 def test_aligned_operands_need_no_memory_beyond_the_results(op, m):
     call = example_call(op, "cuda", m)
     assert bytes_beyond_results(lambda: raw(op)(**call)) == 0
@@ -212,7 +217,7 @@ def test_moe_memory_does_not_grow_with_the_experts():
     assert bytes_beyond_results(lambda: fp8blk.moe(**call | many)) <= few_bytes + 1024 * 64
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [op for op in OPS if op not in WEIGHT_TOOLS])
 def test_no_rows_no_launch(op):
     if op.endswith("_weight"):
         call = {"w": torch.empty(0, 256, device="cuda")}

@@ -9,10 +9,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import fp8blk
-from example_calls import OPS, example_call, map_tensors, raw
+from example_calls import KERNEL_OPS, OPS, example_call, map_tensors, raw
 from operands import FP8
 
-F32, I32 = torch.float32, torch.int32
+F32, I32, U8 = torch.float32, torch.int32, torch.uint8
 
 
 def t(*shape, dtype=F32):
@@ -120,6 +120,24 @@ BAD_CALLS = [
     ),
     ("moe", {"topk_weights": t(5, 3)}, "topk_weights has shape (5, 3), expected (5, 2) for topk_ids (5, 2)"),
     ("moe", {"activation": "relu"}, "activation is 'relu', expected 'silu' or 'gelu'"),
+    ("requantize_weight", {"to": [0, 32]}, "to is (0, 32), expected (bn, bk), each positive or -1"),
+    ("requantize_weight_ue8m0", {"block_size": [1, 32]}, "scales has shape (2, 2), expected (192, 8) for q"),
+    ("shard_weight", {"dim": 2}, "dim is 2, expected -2 to 1 for q (192, 256)"),
+    ("shard_weight", {"world_size": 0}, "world_size is 0, expected a count >= 1"),
+    ("shard_weight", {"rank": 2}, "rank is 2, expected 0 to 1 for world_size 2"),
+    (
+        "shard_weight",
+        {"world_size": 5},
+        "world_size is 5, expected a divisor of 192, which is dim 0 of q (192, 256); shards are equal, "
+        "so use a world_size of 1, 2, 3, 4, 6, 8, 12 or 16, or pad that dimension to 195",
+    ),
+    ("to_fnuz", {"q": t(4, dtype=torch.float8_e4m3fnuz)}, "q has dtype torch.float8_e4m3fnuz, expected"),
+    ("dequantize_mxfp4", {"blocks": t(5, 3, 16)}, "blocks has dtype torch.float32, expected torch.uint8"),
+    ("dequantize_mxfp4", {"blocks": t(5, 48, dtype=U8)}, "blocks has shape (5, 48), expected [..., G, 16]"),
+    ("dequantize_mxfp4", {"scales": t(5, 6)}, "scales has shape (5, 6), expected (5, 3) for blocks"),
+    ("swizzle_scales", {"scales": t(6)}, "scales has shape (6,), expected dimensions [..., M, G]"),
+    ("unswizzle_scales", {"rows": -1}, "rows is -1, expected a count >= 0"),
+    ("unswizzle_scales", {"rows": 129}, "swizzled has shape (1024,), expected (2048,) for rows 129 with"),
 ]
 
 OTHER_DTYPES = (
@@ -152,6 +170,11 @@ OTHER_VALUES = {
     "dtype": [torch.float64, FP8, I32],
     "out_dtype": [torch.float64, FP8, I32],
     "groups": [-1, 0, 4, 5, 8, 9],
+    "rows": [-1, 0, 128, 129],
+    "to": [[], [128], [0, 128], [128, -2], [-1, -1]],
+    "dim": [-3, -2, -1, 1, 2],
+    "rank": [-1, 0, 2],
+    "world_size": [-1, 0, 1, 3, 5],
     "expected_m": [-1, 0],
     "activation": ["", "relu"],
     "options": [-2, 3, 15, 1 << 5, 1 << 7, 1 << 24, 0x111],
@@ -248,7 +271,7 @@ def test_mixed_devices(device, op):
 
 def test_refusal_ops_give_the_words_without_raising():
     for op, changes, _ in BAD_CALLS:
-        if op != "tma_layout":
+        if op in KERNEL_OPS:
             good, refusal = example_call(op, "cpu"), raw(f"_refusal_{op}")
             assert refusal(**good) == ""
             assert refusal(**good | changes) == message_of(op, good | changes)

@@ -5,7 +5,7 @@ import fp8blk
 from example_calls import OPS, as_tuple, example_call, raw
 from oracle import assert_same_bits
 
-DIFFERENTIABLE_LOOKING = [op for op in OPS if not op.endswith("_ue8m0")]
+DIFFERENTIABLE_LOOKING = [op for op in OPS if "pack_" not in op and op != "dequantize_mxfp4"]
 
 
 def assert_forward_works_and_backward_raises(op, function, device):
@@ -17,8 +17,9 @@ def assert_forward_works_and_backward_raises(op, function, device):
             results = as_tuple(function(**call | {name: value.detach().requires_grad_()}))
             for result, expected_result in zip(results, expected, strict=True):
                 assert_same_bits(result, expected_result)
-                with pytest.raises(RuntimeError, match=rf"fp8blk\.{op}: there is no gradient"):
-                    result.backward(torch.empty_like(result))
+                if result.is_floating_point():
+                    with pytest.raises(RuntimeError, match=rf"fp8blk\.{op}: there is no gradient"):
+                        result.backward(torch.empty_like(result))
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE_LOOKING)

@@ -133,10 +133,21 @@ def test_dtypes(device, dtype):
         layer.check()
 
 
-@pytest.mark.parametrize("block_size", [(1, 128), (1, 32), (64, 64), (128, 64)], ids=str)
+@pytest.mark.parametrize("block_size", [(1, 128), (1, 32), (32, 32), (64, 64), (64, 128), (128, 64)], ids=str)
 def test_block_sizes(device, block_size):
-    for tokens in (9, 300):
-        Layer(device, tokens, inner=192, block_size=block_size).check()
+    for tokens, scale_dtype in [(300, torch.float32), *((9, dtype) for dtype in SCALE_DTYPES)]:
+        Layer(device, tokens, 3, 2, inner=192, block_size=block_size, scale_dtype=scale_dtype).check()
+
+
+@pytest.mark.parametrize("block_size", [(1, -1), (-1, -1)], ids=str)
+def test_whole_rows_as_groups(device, block_size):
+    for scale_dtype in SCALE_DTYPES:
+        layer = Layer(device, inner=192, block_size=block_size, scale_dtype=scale_dtype)
+        if device == "cpu":
+            layer.check()
+        else:
+            with pytest.raises(RuntimeError, match=r"fp8blk\.moe: block_size\[1\] is -1"):
+                layer.run()
 
 
 @pytest.mark.parametrize("striding", STRIDINGS)

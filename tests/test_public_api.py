@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fp8blk
-from example_calls import OPS, as_tuple, example_call, raw
+from example_calls import KERNEL_OPS, OPS, as_tuple, example_call, raw
 from oracle import assert_same_bits
 
 QUANTIZE = "scale_format='fp32', scale_layout='tma', eps=1e-10"
@@ -33,6 +33,15 @@ SIGNATURES = {
     "masked_gemm": f"(a, a_scales, w, w_scales, masked_m, *, expected_m=None, {GEMM})",
     "moe": "(x, w13, w13_scales, w2, w2_scales, topk_ids, topk_weights, *, block_size=(128, 128), "
     "activation='silu', routed_scaling_factor=1.0, apply_router_weight_on_input=False, combine=True)",
+    "requantize_weight": "(q, scales, block_size, *, to, scale_format='fp32')",
+    "requantize_weight_ue8m0": "(q, scales, block_size=(128, 128))",
+    "shard_weight": "(q, scales, *, dim, rank, world_size, block_size=(128, 128))",
+    "to_fnuz": "(q, scales)",
+    "dequantize_mxfp4": "(blocks, scales, *, dtype=torch.bfloat16)",
+    "pack_weight_scales": "(q, scales, block_size=(128, 128))",
+    "unpack_weight_scales": "(q, scales, block_size=(128, 128))",
+    "swizzle_scales": "(scales)",
+    "unswizzle_scales": "(swizzled, rows, groups)",
 }
 
 SCHEMAS = """
@@ -63,6 +72,17 @@ moe(Tensor x, Tensor w13, Tensor w13_scales, Tensor w2, Tensor w2_scales, Tensor
     Tensor topk_weights, *, int[] block_size=[128, 128], str activation="silu",
     float routed_scaling_factor=1.0, bool apply_router_weight_on_input=False, bool combine=True,
     int options=-1) -> Tensor
+requantize_weight(Tensor q, Tensor scales, int[] block_size, *, int[] to, str scale_format="fp32")
+    -> (Tensor, Tensor)
+requantize_weight_ue8m0(Tensor q, Tensor scales, int[] block_size=[128, 128]) -> (Tensor, Tensor)
+shard_weight(Tensor q, Tensor scales, *, int dim, int rank, int world_size, int[] block_size=[128, 128])
+    -> (Tensor, Tensor)
+to_fnuz(Tensor q, Tensor scales) -> (Tensor, Tensor)
+dequantize_mxfp4(Tensor blocks, Tensor scales, *, ScalarType dtype=bfloat16) -> Tensor
+pack_weight_scales(Tensor q, Tensor scales, int[] block_size=[128, 128]) -> Tensor
+unpack_weight_scales(Tensor q, Tensor scales, int[] block_size=[128, 128]) -> Tensor
+swizzle_scales(Tensor scales) -> Tensor
+unswizzle_scales(Tensor swizzled, SymInt rows, int groups) -> Tensor
 """
 
 
@@ -104,7 +124,7 @@ def test_build_info():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", [op for op in OPS if op != "tma_layout"])
+@pytest.mark.parametrize("op", KERNEL_OPS)
 def test_no_python_runs_between_an_op_and_its_launch(op):
     call, frames = example_call(op, "cuda"), []
     function = raw(op)

@@ -20,6 +20,17 @@ from ._functions import (
 )
 from ._library import build_info
 from ._version import __version__
+from ._weight_tools import (
+    dequantize_mxfp4,
+    pack_weight_scales,
+    requantize_weight,
+    requantize_weight_ue8m0,
+    shard_weight,
+    swizzle_scales,
+    to_fnuz,
+    unpack_weight_scales,
+    unswizzle_scales,
+)
 
 __all__ = [
     "__version__",
@@ -27,6 +38,7 @@ __all__ = [
     "build_info",
     "config",
     "dequantize",
+    "dequantize_mxfp4",
     "dequantize_weight",
     "gemm",
     "grouped_gemm",
@@ -34,10 +46,18 @@ __all__ = [
     "masked_gemm",
     "moe",
     "pack_ue8m0",
+    "pack_weight_scales",
     "quantize",
     "quantize_weight",
+    "requantize_weight",
+    "requantize_weight_ue8m0",
     "rms_norm_quantize",
+    "shard_weight",
     "silu_mul_quantize",
+    "swizzle_scales",
     "tma_layout",
+    "to_fnuz",
     "unpack_ue8m0",
+    "unpack_weight_scales",
+    "unswizzle_scales",
 ]

@@ -4,6 +4,7 @@ The functions named for ops look only at shapes, dtypes and plain arguments, so 
 them. Those at the end read values.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 from . import _config, _scales
 from . import _expectations as expect
 from ._expectations import Refusal
+from ._reference.pieces import leading_pieces
 
 
 def _per_expert(name: str, counts: Tensor, owner_name: str, owner: Tensor) -> None:
@@ -118,11 +120,15 @@ def quantize_weight(w: Tensor, block_size: Sequence[int], scale_format: str) -> 
     expect.choice("scale_format", scale_format, _scales.FORMATS)
 
 
-def dequantize_weight(q: Tensor, scales: Tensor, block_size: Sequence[int], dtype: torch.dtype) -> None:
+def quantized_weight(q: Tensor, scales: Tensor, block_size: Sequence[int]) -> None:
     expect.codes("q", q, "quantize_weight")
     expect.dims("q", q, "[N, K]", "[E, N, K]")
     expect.block_size(block_size)
     expect.weight_scales("scales", scales, "q", q, block_size)
+
+
+def dequantize_weight(dtype: torch.dtype, **weight: Any) -> None:
+    quantized_weight(**weight)
     expect.choice("dtype", dtype, expect.FLOAT_DTYPES)
 
 
@@ -135,14 +141,13 @@ def pack_ue8m0(scales: Tensor) -> None:
 def unpack_ue8m0(packed: Tensor, groups: int) -> None:
     expect.dtype("packed", packed, (torch.int32,), "pass what fp8blk.pack_ue8m0 gives")
     expect.dims("packed", packed, "[..., words]")
-    if groups < 0:
-        raise Refusal(f"groups is {groups}, expected a count >= 0; pass the number of scales in a row")
+    expect.count("groups", groups, "pass the number of scales in a row")
     expected = (*packed.shape[:-1], _scales.word_count(groups))
     expect.shape("packed", packed, expected, "a word holds four groups", groups=groups)
 
 
 def tma_layout(scales: Tensor) -> None:
-    expect.dtype("scales", scales, expect.SCALE_DTYPES, "convert it with .float()")
+    expect.scale_storage("scales", scales)
     expect.dims("scales", scales, "[..., G]")
 
 
@@ -233,16 +238,86 @@ def moe(
     expect.choice("activation", activation, ("silu", "gelu"))
 
 
-def powers_of_two(scales: Tensor, **_: object) -> None:
-    values = _scales.to_float(scales.detach().cpu(), scales.shape[-1])
-    inexact = (_scales.from_exponents(_scales.to_exponents(values)) != values) & ~values.isnan()
-    if inexact.any():
-        index = inexact.nonzero()[0].tolist()
+def requantize_weight(to: Sequence[int], scale_format: str, **weight: Any) -> None:
+    quantized_weight(**weight)
+    expect.block_size(to, "to")
+    expect.choice("scale_format", scale_format, _scales.FORMATS)
+
+
+def shard_weight(q: Tensor, dim: int, rank: int, world_size: int, **weight: Any) -> None:
+    quantized_weight(q, **weight)
+    if not -q.dim() <= dim < q.dim():
         raise Refusal(
-            f"scales{index} is {values[tuple(index)].item()!r}, expected a power of two from 2**-127 to "
-            "2**127; rounding a scale alone would change the values, so quantize with scale_format='ue8m0', "
-            "or requantize a weight (requantize_weight_ue8m0)"
+            f"dim is {dim}, expected {-q.dim()} to {q.dim() - 1} for q {expect.show(q.shape)}; "
+            "-2 splits the output features N, and -1 the input features K"
         )
+    if world_size < 1:
+        raise Refusal(f"world_size is {world_size}, expected a count >= 1; pass the number of shards")
+    if not 0 <= rank < world_size:
+        raise Refusal(
+            f"rank is {rank}, expected 0 to {world_size - 1} for world_size {world_size}; ranks count from 0"
+        )
+    if q.shape[dim] % world_size != 0:
+        size = int(q.shape[dim])
+        divisors = [d for d in range(1, min(size, max(2 * world_size, 16)) + 1) if size % d == 0]
+        raise Refusal(
+            f"world_size is {world_size}, expected a divisor of {size}, which is dim {dim} of q "
+            f"{expect.show(q.shape)}; shards are equal, so use a world_size of {expect.any_of(divisors)}, "
+            f"or pad that dimension to {size + -size % world_size}"
+        )
+
+
+def to_fnuz(q: Tensor, scales: Tensor) -> None:
+    expect.codes("q", q, "quantize_weight")
+    expect.scale_storage("scales", scales)
+
+
+def dequantize_mxfp4(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> None:
+    expect.dtype("blocks", blocks, (torch.uint8,), "pass the bytes, with .view(torch.uint8)")
+    remedy = "a group of 32 values is 16 bytes, so split the rows with .unflatten(-1, (-1, 16))"
+    if blocks.dim() < 2 or blocks.shape[-1] != 16:
+        raise expect.bad_shape("blocks", blocks, "[..., G, 16]", remedy)
+    expect.scale_storage("scales", scales)
+    expected = _scales.activation_shape(blocks.shape[:-1], 1, scales.dtype == torch.int32)
+    remedy = "pass one scale for each group of 16 bytes; int32 scales hold four a word"
+    expect.shape("scales", scales, expected, remedy, blocks=blocks.shape)
+    expect.choice("dtype", dtype, expect.FLOAT_DTYPES)
+
+
+def swizzle_scales(scales: Tensor) -> None:
+    expect.scale_storage("scales", scales)
+    expect.dims("scales", scales, "[..., M, G]")
+
+
+def unswizzle_scales(swizzled: Tensor, rows: int, groups: int) -> None:
+    expect.scale_storage("swizzled", swizzled)
+    expect.dims("swizzled", swizzled, "[..., length]")
+    expect.count("rows", rows, "pass the number of rows before swizzling")
+    expect.count("groups", groups, "pass the number of scales in a row")
+    length = _scales.swizzled_length(rows, _scales.unswizzled_columns(groups, swizzled.dtype), swizzled.dtype)
+    remedy = "pass each matrix flat, in whole atoms of 128 rows by 4 groups, as swizzle_scales gives it"
+    expect.shape("swizzled", swizzled, (*swizzled.shape[:-1], length), remedy, rows=rows, groups=groups)
+
+
+def powers_of_two(scales: Tensor, **_: object) -> None:
+    if scales.dtype not in expect.FLOAT_DTYPES or (
+        scales.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):
+        return
+    passed = 0
+    for (piece,) in leading_pieces(scales.detach()):
+        values = piece.cpu().float().flatten()
+        inexact = (_scales.from_exponents(_scales.to_exponents(values)) != values) & ~values.isnan()
+        if inexact.any():
+            first = int(inexact.nonzero()[0])
+            sizes = scales.shape
+            index = [(passed + first) // math.prod(sizes[d + 1 :]) % size for d, size in enumerate(sizes)]
+            raise Refusal(
+                f"scales{index} is {values[first].item()!r}, expected a power of two from 2**-127 to 2**127; "
+                "rounding a scale alone would change the values, so quantize with scale_format='ue8m0', "
+                "or requantize a weight (requantize_weight_ue8m0)"
+            )
+        passed += len(values)
 
 
 # Offsets and counts on a GPU are never read by the host: the kernels clamp them.

@@ -27,7 +27,7 @@ def show(value: object) -> str:
     return repr(value)
 
 
-def _any_of(choices: Sequence[object]) -> str:
+def any_of(choices: Sequence[object]) -> str:
     *others, last = map(repr, choices)
     return f"{', '.join(others)} or {last}" if others else last
 
@@ -44,12 +44,12 @@ def one_device(arguments: Mapping[str, object]) -> None:
 
 def choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
-        raise Refusal(f"{name} is {value!r}, expected {_any_of(choices)}; pass one of these")
+        raise Refusal(f"{name} is {value!r}, expected {any_of(choices)}; pass one of these")
 
 
 def dtype(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], remedy: str) -> None:
     if tensor.dtype not in dtypes:
-        raise Refusal(f"{name} has dtype {tensor.dtype}, expected {_any_of(dtypes)}; {remedy}")
+        raise Refusal(f"{name} has dtype {tensor.dtype}, expected {any_of(dtypes)}; {remedy}")
 
 
 def floats(name: str, tensor: Tensor) -> None:
@@ -90,15 +90,24 @@ def group_size(size: int) -> None:
         raise Refusal(f"group_size is {size}, expected a positive size or -1; -1 is the whole row")
 
 
-def block_size(size: Sequence[int]) -> None:
+def block_size(size: Sequence[int], name: str = "block_size") -> None:
     if len(size) != 2 or any(side < 1 and side != -1 for side in size):
         raise Refusal(
-            f"block_size is {show(size)}, expected (bn, bk), each positive or -1; -1 is the whole dimension"
+            f"{name} is {show(size)}, expected (bn, bk), each positive or -1; -1 is the whole dimension"
         )
 
 
-def _is_packed(name: str, scales: Tensor) -> bool:
+def count(name: str, value: int, remedy: str) -> None:
+    if value < 0:
+        raise Refusal(f"{name} is {show(value)}, expected a count >= 0; {remedy}")
+
+
+def scale_storage(name: str, scales: Tensor) -> None:
     dtype(name, scales, SCALE_DTYPES, "convert it with .float(); int32 means packed exponent bytes")
+
+
+def _is_packed(name: str, scales: Tensor) -> bool:
+    scale_storage(name, scales)
     return scales.dtype == torch.int32
 
 

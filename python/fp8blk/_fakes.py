@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _scales
+from . import _scales, _shards
 
 
 def _quantized(
@@ -68,3 +68,48 @@ def linear(x: Tensor, w: Tensor, **_: object) -> Tensor:
 
 def moe(x: Tensor, topk_ids: Tensor, combine: bool, **_: object) -> Tensor:
     return x.new_empty(x.shape if combine else (*topk_ids.shape, x.shape[1]))
+
+
+def requantize_weight(q: Tensor, to: Sequence[int], scale_format: str, **_: object) -> tuple[Tensor, Tensor]:
+    return quantize_weight(q, to, scale_format)
+
+
+def requantize_weight_ue8m0(q: Tensor, block_size: Sequence[int], **_: object) -> tuple[Tensor, Tensor]:
+    return quantize_weight(q, block_size, "ue8m0")
+
+
+def shard_weight(
+    q: Tensor, scales: Tensor, dim: int, rank: int, world_size: int, block_size: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    shape = _shards.shape(q.shape, dim, world_size)
+    block = _shards.block_size(q.shape, dim, world_size, block_size)
+    return q.new_empty(shape), scales.new_empty(
+        _scales.weight_shape(shape, block, scales.dtype == torch.int32)
+    )
+
+
+def to_fnuz(q: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape, dtype=torch.float8_e4m3fnuz), scales.new_empty(scales.shape)
+
+
+def dequantize_mxfp4(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return blocks.new_empty((*blocks.shape[:-2], blocks.shape[-2] * 32), dtype=dtype)
+
+
+def pack_weight_scales(q: Tensor, scales: Tensor, block_size: Sequence[int]) -> Tensor:
+    return scales.new_empty(_scales.weight_shape(q.shape, block_size, packed=True), dtype=torch.int32)
+
+
+def unpack_weight_scales(q: Tensor, scales: Tensor, block_size: Sequence[int]) -> Tensor:
+    return scales.new_empty(_scales.weight_shape(q.shape, block_size, packed=False), dtype=torch.float32)
+
+
+def swizzle_scales(scales: Tensor) -> Tensor:
+    *batch, rows, columns = scales.shape
+    return scales.new_empty((*batch, _scales.swizzled_length(rows, columns, scales.dtype)))
+
+
+def unswizzle_scales(swizzled: Tensor, rows: int, groups: int) -> Tensor:
+    return swizzled.new_empty(
+        (*swizzled.shape[:-1], rows, _scales.unswizzled_columns(groups, swizzled.dtype))
+    )

@@ -8,7 +8,7 @@ import torch
 
 from . import _checks, _expectations, _fakes, _library, _scales
 from ._no_gradient import refuse_gradient
-from ._reference import experts, fused_quantizers, products, quantizers
+from ._reference import experts, fused_quantizers, products, quantizers, swizzle, weight_tools
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class _Op:
 _SCALE_KEYWORDS = 'str scale_format="fp32", str scale_layout="tma", float eps=1e-10'
 _OPERANDS = "Tensor a, Tensor a_scales, Tensor w, Tensor w_scales"
 _PRODUCT_KEYWORDS = "int[] block_size=[128, 128], ScalarType out_dtype=bfloat16, int options=-1"
+_WEIGHT = "Tensor q, Tensor scales, int[] block_size=[128, 128]"
 _OPS = (
     _Op(
         f"quantize(Tensor x, int group_size=128, *, {_SCALE_KEYWORDS}) -> (Tensor, Tensor)",
@@ -131,6 +132,72 @@ _OPS = (
         _checks.moe,
         experts.moe,
         _fakes.moe,
+    ),
+    _Op(
+        'requantize_weight(Tensor q, Tensor scales, int[] block_size, *, int[] to, str scale_format="fp32")'
+        " -> (Tensor, Tensor)",
+        _checks.requantize_weight,
+        weight_tools.requantize_weight,
+        _fakes.requantize_weight,
+        has_cuda_kernel=False,
+    ),
+    _Op(
+        f"requantize_weight_ue8m0({_WEIGHT}) -> (Tensor, Tensor)",
+        _checks.quantized_weight,
+        weight_tools.requantize_weight_ue8m0,
+        _fakes.requantize_weight_ue8m0,
+        has_cuda_kernel=False,
+    ),
+    _Op(
+        "shard_weight(Tensor q, Tensor scales, *, int dim, int rank, int world_size,"
+        " int[] block_size=[128, 128]) -> (Tensor, Tensor)",
+        _checks.shard_weight,
+        weight_tools.shard_weight,
+        _fakes.shard_weight,
+        has_cuda_kernel=False,
+    ),
+    _Op(
+        "to_fnuz(Tensor q, Tensor scales) -> (Tensor, Tensor)",
+        _checks.to_fnuz,
+        weight_tools.to_fnuz,
+        _fakes.to_fnuz,
+        has_cuda_kernel=False,
+    ),
+    _Op(
+        "dequantize_mxfp4(Tensor blocks, Tensor scales, *, ScalarType dtype=bfloat16) -> Tensor",
+        _checks.dequantize_mxfp4,
+        weight_tools.dequantize_mxfp4,
+        _fakes.dequantize_mxfp4,
+        has_cuda_kernel=False,
+    ),
+    _Op(
+        f"pack_weight_scales({_WEIGHT}) -> Tensor",
+        _checks.quantized_weight,
+        weight_tools.pack_weight_scales,
+        _fakes.pack_weight_scales,
+        _checks.powers_of_two,
+        has_cuda_kernel=False,
+    ),
+    _Op(
+        f"unpack_weight_scales({_WEIGHT}) -> Tensor",
+        _checks.quantized_weight,
+        weight_tools.unpack_weight_scales,
+        _fakes.unpack_weight_scales,
+        has_cuda_kernel=False,
+    ),
+    _Op(
+        "swizzle_scales(Tensor scales) -> Tensor",
+        _checks.swizzle_scales,
+        swizzle.swizzle_scales,
+        _fakes.swizzle_scales,
+        has_cuda_kernel=False,
+    ),
+    _Op(
+        "unswizzle_scales(Tensor swizzled, SymInt rows, int groups) -> Tensor",
+        _checks.unswizzle_scales,
+        swizzle.unswizzle_scales,
+        _fakes.unswizzle_scales,
+        has_cuda_kernel=False,
     ),
 )
 

@@ -9,6 +9,7 @@ from torch import Tensor
 FORMATS = ("fp32", "pow2", "ue8m0")
 LAYOUTS = ("tma", "column", "row")
 SMALLEST_SCALE = 2.0**-127
+ATOM_ROWS = 128
 
 _SMALLEST_SCALE_BITS = 0x00400000  # a subnormal, so exponent byte 0 is a special case
 _NAN_BITS = 0x7FC00000
@@ -37,6 +38,20 @@ def weight_shape(shape: Sequence[int], block_size: Sequence[int], packed: bool) 
     *experts, n, k = shape
     rows = n if packed else block_count(n, block_size[0])
     return activation_shape((*experts, rows, k), block_size[1], packed)
+
+
+def atom_width(dtype: torch.dtype) -> int:
+    """The elements across one of Blackwell's atoms, which holds four groups."""
+    return 1 if dtype == torch.int32 else 4
+
+
+def swizzled_length(rows: int, columns: int, dtype: torch.dtype) -> int:
+    width = atom_width(dtype)
+    return block_count(rows, ATOM_ROWS) * ATOM_ROWS * block_count(columns, width) * width
+
+
+def unswizzled_columns(groups: int, dtype: torch.dtype) -> int:
+    return word_count(groups) if dtype == torch.int32 else groups
 
 
 def empty_in_layout(like: Tensor, shape: Sequence[int], dtype: torch.dtype, layout: str) -> Tensor:
@@ -91,11 +106,20 @@ def to_float(scales: Tensor, groups: int) -> Tensor:
     return scales.float()
 
 
+def from_float(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """float32 scales in another storage, which must be able to hold them."""
+    if dtype == torch.int32:
+        return pack(scales)
+    if dtype in (torch.uint8, torch.float8_e8m0fnu):
+        return to_exponents(scales).view(dtype)
+    return scales.to(dtype)
+
+
 def of_rows(scales: Tensor, rows: slice, shape: Sequence[int], block_size: Sequence[int]) -> Tensor:
     """float32 `[rows, G]`: the scales of some rows of a matrix of codes with this shape."""
     n, k = shape
     height = block_width(n, block_size[0])
-    blocks = torch.arange(rows.start, rows.stop, device=scales.device) // height
+    blocks = torch.arange(rows.start, rows.stop, rows.step or 1, device=scales.device) // height
     if scales.dtype == torch.float8_e8m0fnu:
         scales = scales.view(torch.uint8)
     stored_rows = blocks * height if scales.dtype == torch.int32 else blocks

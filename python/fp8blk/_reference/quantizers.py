@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _scales
-from .pieces import as_rows, row_pieces
+from .pieces import as_rows, matrices, row_pieces
 
 EPS = 1e-10
+NAN_CODE = 0x7F
 _LARGEST_CODE = 448.0
-_NAN_CODE = 0x7F
 
 
 def _group_amax(matrix: Tensor, group_size: int) -> Tensor:
@@ -34,36 +34,49 @@ def _to_codes(x: Tensor, scales: Tensor) -> Tensor:
     return codes.to(torch.float8_e4m3fn)
 
 
+def block_amax(matrix: Tensor, block_size: Sequence[int]) -> Tensor:
+    bn, bk = block_size
+    return _group_amax(matrix, bk) if bn == 1 else _group_amax(_group_amax(matrix, bk).T, bn).T
+
+
+def scales_for(amax: Tensor, scale_format: str, eps: float) -> Tensor:
+    # On CUDA, division by a Python number would be a multiplication by its reciprocal.
+    scales = (amax.clamp(min=eps) / amax.new_full((), _LARGEST_CODE)).clamp_(min=_scales.SMALLEST_SCALE)
+    scales.masked_fill_(~amax.isfinite(), math.nan)
+    return scales if scale_format == "fp32" else _scales.from_exponents(_scales.to_exponents(scales))
+
+
+def encode(x: Tensor, row_scales: Tensor, group_size: int) -> Tensor:
+    codes = _to_codes(x, _per_value(row_scales, x.shape[1], group_size))
+    # A NaN quotient's sign is the processor's choice. Asking a GPU whether there is one would wait for it.
+    if not x.is_cpu or row_scales.isnan().any():
+        codes.view(torch.uint8).masked_fill_(_per_value(row_scales.isnan(), x.shape[1], group_size), NAN_CODE)
+    return codes
+
+
+def decode(codes: Tensor, scales: Tensor, rows: slice, block_size: Sequence[int]) -> Tensor:
+    """The float32 values of some rows of a matrix."""
+    row_scales = _scales.of_rows(scales, rows, codes.shape, block_size)
+    return codes[rows].float() * _per_value(row_scales, codes.shape[1], block_size[1])
+
+
 def _quantize_matrix(
     matrix: Tensor, codes: Tensor, block_size: Sequence[int], scale_format: str, eps: float
 ) -> Tensor:
     """Fill `codes` and return the scales as `scale_format` stores them."""
-    n, k = matrix.shape
-    bn, bk = block_size
-    amax = _group_amax(matrix, bk) if bn == 1 else _group_amax(_group_amax(matrix, bk).T, bn).T
-    scales = (amax.clamp(min=eps) / _LARGEST_CODE).clamp_(min=_scales.SMALLEST_SCALE)
-    scales.masked_fill_(~amax.isfinite(), math.nan)
-    if scale_format != "fp32":
-        scales = _scales.from_exponents(_scales.to_exponents(scales))
+    scales = scales_for(block_amax(matrix, block_size), scale_format, eps)
     for rows in row_pieces(matrix):
-        row_scales = _scales.of_rows(scales, rows, (n, k), block_size)
-        codes[rows] = _to_codes(matrix[rows], _per_value(row_scales, k, bk))
-        if row_scales.isnan().any():  # a NaN quotient's sign is the processor's choice
-            codes[rows].view(torch.uint8).masked_fill_(_per_value(row_scales.isnan(), k, bk), _NAN_CODE)
+        codes[rows] = encode(
+            matrix[rows], _scales.of_rows(scales, rows, matrix.shape, block_size), block_size[1]
+        )
     if scale_format == "ue8m0":
-        return _scales.pack(_scales.of_rows(scales, slice(0, n), (n, k), block_size))
+        return _scales.pack(_scales.of_rows(scales, slice(0, len(matrix)), matrix.shape, block_size))
     return scales
 
 
 def _dequantize_matrix(codes: Tensor, scales: Tensor, values: Tensor, block_size: Sequence[int]) -> None:
     for rows in row_pieces(codes):
-        row_scales = _scales.of_rows(scales, rows, codes.shape, block_size)
-        values[rows] = codes[rows].float() * _per_value(row_scales, codes.shape[1], block_size[1])
-
-
-def _matrices(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
-    """Matching matrices of `[N, K]` or `[E, N, K]` tensors."""
-    return [tensors] if tensors[0].dim() == 2 else list(zip(*tensors, strict=True))
+        values[rows] = decode(codes, scales, rows, block_size)
 
 
 def quantize(
@@ -80,7 +93,7 @@ def quantize_static(x: Tensor, group_size: int, input_scale: Tensor) -> tuple[Te
     q = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     for rows in row_pieces(x):
         q[rows] = _to_codes(x[rows], scale)
-        q[rows].view(torch.uint8).masked_fill_(~x[rows].isfinite(), _NAN_CODE)
+        q[rows].view(torch.uint8).masked_fill_(~x[rows].isfinite(), NAN_CODE)
     return q, scale.expand(_scales.activation_shape(x.shape, group_size, packed=False))
 
 
@@ -95,14 +108,14 @@ def quantize_weight(w: Tensor, block_size: Sequence[int], scale_format: str) -> 
     q = w.new_empty(w.shape, dtype=torch.float8_e4m3fn)
     scales_shape = _scales.weight_shape(w.shape, block_size, packed)
     scales = w.new_empty(scales_shape, dtype=torch.int32 if packed else torch.float32)
-    for matrix, codes, matrix_scales in _matrices(w, q, scales):
+    for matrix, codes, matrix_scales in matrices(w, q, scales):
         matrix_scales.copy_(_quantize_matrix(matrix, codes, block_size, scale_format, EPS))
     return q, scales
 
 
 def dequantize_weight(q: Tensor, scales: Tensor, block_size: Sequence[int], dtype: torch.dtype) -> Tensor:
     w = q.new_empty(q.shape, dtype=dtype)
-    for codes, matrix_scales, values in _matrices(q, scales, w):
+    for codes, matrix_scales, values in matrices(q, scales, w):
         _dequantize_matrix(codes, matrix_scales, values, block_size)
     return w
 

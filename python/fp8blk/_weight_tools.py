@@ -113,6 +113,6 @@ def swizzle_scales(scales: Tensor) -> Tensor:
 
 
 def unswizzle_scales(swizzled: Tensor, rows: int, groups: int) -> Tensor:
-    """Undo `swizzle_scales`: contiguous `[..., rows, groups]`, or `[..., rows, ceil(groups / 4)]` if packed."""
+    """Undo `swizzle_scales`: `[..., rows, groups]`, or `[..., rows, ceil(groups / 4)]` if packed."""
     scales: Tensor = ops.unswizzle_scales.default(swizzled, rows, groups)
     return scales

@@ -14,8 +14,9 @@ def spans(stop: int, step: int, start: int = 0) -> Iterator[slice]:
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
-def rows_per_piece(x: Tensor) -> int:
-    return max(_values_per_piece(x) // max(x.shape[-1], 1), 1)
+def rows_per_piece(x: Tensor, width: int = 0) -> int:
+    """`width` is that of the temporaries, where they are wider than x."""
+    return max(_values_per_piece(x) // max(x.shape[-1], width, 1), 1)
 
 
 def row_pieces(matrix: Tensor) -> Iterator[slice]:

@@ -68,7 +68,8 @@ def _copy_scales(
     groups: Tensor | slice = slice(None),
 ) -> None:
     """Fill `out`, in its storage, with the scales of every `row_step`-th row of a matrix of this shape."""
-    for piece in row_pieces(out):
+    unpacked_width = max(_scales.block_count(shape[1], block_size[1]), 4 * out.shape[1])
+    for piece in spans(len(out), rows_per_piece(out, unpacked_width)):
         rows = slice(first_row + piece.start * row_step, first_row + piece.stop * row_step, row_step)
         out[piece] = _scales.from_float(
             _scales.of_rows(scales, rows, shape, block_size)[:, groups], out.dtype

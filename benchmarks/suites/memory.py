@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,19 +30,25 @@ from ..operands import (
 )
 from ..results import Outcome
 from ..timing import checked_outcomes
+from ..weight_tools import TOOLS, Tool
 
 MOE_SHAPES = [(experts, 8, 2048, 768) for experts in (32, 128, 512)]
+WEIGHT_SHAPES = [(7168, 16384)]
 
 
 def cases(selection: Selection) -> Iterator[Case]:
     on_cpu, on_gpu = (
         partial(checked_outcomes, measure=measure) for measure in (_resident_peak, _allocator_peak)
     )
-    for n, k in selection.shapes([(7168, 16384)]):
+    for n, k in selection.shapes(WEIGHT_SHAPES):
         for m in selection.m((16, 512)):
             yield Case("gemm cpu", label((n, k)), m, "all", partial(_gemm, m, n, k, "cpu"), on_cpu)
         for m in selection.m((1, 128, 4096)) if torch.cuda.is_available() else ():
             yield Case("gemm cuda", label((n, k)), m, "all", partial(_gemm, m, n, k, "cuda"), on_gpu)
+        for device, measure in [("cpu", on_cpu), ("cuda", on_gpu)][: 1 + torch.cuda.is_available()]:
+            for name, tool in TOOLS.items():
+                build = partial(_weight_tool, tool, n, k, device)
+                yield Case(f"weight tools {device}", f"{name} {label((n, k))}", n, "all", build, measure)
     for shape in selection.shapes(MOE_SHAPES) if torch.cuda.is_available() else ():
         for tokens in selection.m((16, 512, 4096)):
             yield Case("moe cuda", label(shape), tokens, "all", partial(_moe, tokens, *shape), on_gpu)
@@ -60,6 +67,11 @@ def _gemm(m: int, n: int, k: int, device: str) -> Contest:
     )
 
 
+def _weight_tool(tool: Tool, n: int, k: int, device: str) -> Contest:
+    codes = random_codes(n, k, device=device)
+    return Contest([tool(Weight(codes, random_scales(codes)))])
+
+
 def _moe(tokens: int, experts: int, top_k: int, hidden: int, intermediate: int) -> Contest:
     mixture = random_mixture(experts, hidden, intermediate)
     x = random_activations(tokens, hidden)
@@ -70,21 +82,26 @@ def _moe(tokens: int, experts: int, top_k: int, hidden: int, intermediate: int) 
     )
 
 
-def _allocator_peak(entrant: Entrant, outcome: Outcome) -> Tensor:
+def _nbytes(result: Any) -> int:
+    results = result if isinstance(result, tuple) else (result,)
+    return sum(tensor.nbytes for tensor in results if isinstance(tensor, Tensor))
+
+
+def _allocator_peak(entrant: Entrant, outcome: Outcome) -> Any:
     # Requested bytes, because the allocator may serve a request from a larger block.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     result = entrant.call(-1)
-    outcome.value = (torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - result.nbytes) / 1e6
+    outcome.value = (torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - _nbytes(result)) / 1e6
     return result
 
 
-def _resident_peak(entrant: Entrant, outcome: Outcome) -> Tensor:
+def _resident_peak(entrant: Entrant, outcome: Outcome) -> Any:
     ctypes.CDLL(None).malloc_trim(0)  # Freed pages that are still resident would hide what the call takes.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = _high_water_mark()
     result = entrant.call(-1)
-    outcome.value = (_high_water_mark() - before - result.nbytes) / 1e6
+    outcome.value = (_high_water_mark() - before - _nbytes(result)) / 1e6
     return result
 
 

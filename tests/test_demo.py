@@ -12,6 +12,7 @@ import demo
 import first_layers
 import fp8_linear
 import fp8blk
+import recipe_errors
 import sample
 
 
@@ -57,6 +58,16 @@ def test_demo_reports_device_sizes_and_perplexity(folder, capsys):
     assert re.search(r"linear layers, MB +1\.70 +0\.85 ", output)
     bf16, fp8 = map(float, re.search(r"perplexity +(\S+) +(\S+)", output).groups())
     assert fp8 == pytest.approx(bf16, rel=0.03)
+
+
+def test_recipe_errors_are_those_of_e4m3(folder, capsys, monkeypatch):
+    monkeypatch.setattr(recipe_errors, "RECIPES", [((128, 128), "fp32"), ((1, 32), "ue8m0")])
+    recipe_errors.main([folder])
+    means = [
+        float(mean) for mean in re.findall(r"^\| `\(.*? \| (\S+)%", capsys.readouterr().out, re.MULTILINE)
+    ]
+    assert means[:3] == pytest.approx([2.65, 2.65, 3.74], abs=0.1)
+    assert 2.65 < means[3] < 3.84  # a block whose scale is the tensor's is not rounded again
 
 
 def test_demo_fails_when_the_fp8_model_is_broken(folder, monkeypatch):

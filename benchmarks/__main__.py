@@ -12,10 +12,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import tables
-from .contest import Selection
-from .results import Results
-from .suites import SUITES
+from fp8blk._bench import tables
+from fp8blk._bench.contest import Selection
+from fp8blk._bench.results import Results
+
+from .suites import SUITES, cases_of
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,19 +85,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         results, status = _measure(suites, selection, args.out / f"{name}.json", args.resume)
 
     if not args.no_plot:
-        from .plots import draw
+        from fp8blk._bench.plots import draw
 
         draw(results, args.out / f"{name}.png")
     return status
 
 
 def _measure(suites: Sequence[str], selection: Selection, path: Path, resume: bool) -> tuple[Results, int]:
-    from .runner import describe_machine, run
+    from fp8blk._bench.runner import describe_machine, run
 
     path.parent.mkdir(parents=True, exist_ok=True)
     results = Results.load(path) if resume and path.exists() else Results(describe_machine())
     print(*(f"{key} {value}" for key, value in results.machine.items()), sep=", ", flush=True)
-    finished = run(suites, selection, results, path)
+    finished = run(suites, lambda suite: cases_of(suite, selection), results, path)
     print(tables.summary(results), f"saved {path}", sep="\n", flush=True)
     if not finished:
         print("A kernel faulted, so this process can no longer use the GPU. Go on with --resume.", flush=True)

@@ -1,17 +1,17 @@
-"""What the gemm and linear suites share: their shapes, and the entrants beside the peers."""
+"""What the gemm and linear suites share: their shapes, and the floors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
 import fp8blk
+from fp8blk._bench import dense
+from fp8blk._bench.contest import Case, Contest, Selection
+from fp8blk._bench.operands import quantize, random_activations, rotating_weights
 
 from . import floors
-from .contest import Case, Contest, Entrant, Selection, label
-from .operands import Weight
-from .timing import race
 
 SHAPES = [  # N x K of DeepSeek-V3's and Qwen3-MoE's layers
     (2112, 7168),
@@ -34,24 +34,21 @@ OTHER_SHAPES = [
 OTHER_M = (3, 24, 33, 100, 200, 333, 1025)
 
 
-def dense_cases(
-    op: str, build: Callable[[int, int, int, bool], Contest], selection: Selection
-) -> Iterator[Case]:
+def dense_cases(op: str, selection: Selection) -> Iterator[Case]:
     for n, k in selection.shapes(SHAPES, OTHER_SHAPES):
         for m in selection.m(M, OTHER_M):
-            band = "M<=32" if m <= 32 else "M 33-512" if m <= 512 else "M>512"
-            yield Case(op, label((n, k)), m, band, partial(build, m, n, k, selection.cutlass), race)
+            yield dense.case(op, m, n, k, partial(_with_floors, op, m, n, k, selection.cutlass))
 
 
-def dense_contest(
-    ours: Entrant, rivals: Sequence[Entrant], a: Tensor, weights: Sequence[Weight], cutlass: bool
-) -> Contest:
+def _with_floors(op: str, m: int, n: int, k: int, cutlass: bool) -> Contest:
+    contest = dense.CONTESTS[op](m, n, k)
+    ours, *rivals = contest.entrants
+
     def with_cutlass(index: int) -> Tensor:
         with fp8blk.config(backend="cutlass"):
             return ours.call(index)
 
     extras = [replace(ours, name="cutlass", role="extra", call=with_cutlass)] if cutlass else []
+    weights, (a, _) = rotating_weights(n, k), quantize(random_activations(m, k))
     read = floors.read_only([w.codes for w in weights])
-    entrants = [ours, *extras, *rivals, read, floors.per_tensor(a, weights)]
-    size = weights[0].codes.numel()
-    return Contest(entrants, len(weights), bytes_moved=size, flops=2 * len(a) * size)
+    return replace(contest, entrants=[ours, *extras, *rivals, read, floors.per_tensor(a, weights)])

@@ -12,10 +12,9 @@ from multiprocessing import get_context
 
 import torch
 
-from . import peers, tables
-from .contest import Contest, Selection
-from .mixture import random_mixture
-from .operands import (
+from fp8blk._bench import peers, tables
+from fp8blk._bench.contest import Contest, Selection
+from fp8blk._bench.operands import (
     Weight,
     random_activations,
     random_codes,
@@ -23,9 +22,11 @@ from .operands import (
     rotating_experts,
     rotating_weights,
 )
-from .results import Outcome, Row
+from fp8blk._bench.results import Outcome, Row
+from fp8blk._bench.timing import checked_outcomes, recording_failure
+
+from .mixture import random_mixture
 from .suites import cases_of
-from .timing import checked_outcomes, recording_failure
 
 _WITH_FLASHINFER = ("linear", "layer")
 _WITHOUT_PEERS = ("cliffs", "host", "memory")

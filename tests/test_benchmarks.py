@@ -10,11 +10,11 @@ import torch
 # benchmarks/ is not in the wheel. Appended, so that nothing in the checkout shadows an installed package.
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-from benchmarks import operands, peers, tables, timing
 from benchmarks.__main__ import main
-from benchmarks.contest import Contest, Entrant, Selection
 from benchmarks.mixture import random_routing
-from benchmarks.results import Outcome, Results, Row, jumps, mean_speedup
+from fp8blk._bench import operands, peers, tables, timing
+from fp8blk._bench.contest import Contest, Entrant, Selection
+from fp8blk._bench.results import Outcome, Results, Row, jumps, mean_speedup
 
 
 def gemm_row(ours, *others, m=1, band="M<=32"):

@@ -2,11 +2,11 @@
 
 from importlib import import_module
 
-from ..contest import Case, Selection
+from fp8blk._bench.contest import Case, Selection
 
 SUITES = ("gemm", "linear", "quantize", "cliffs", "layer", "host", "experts", "moe", "memory")
 
 
 def cases_of(suite: str, selection: Selection) -> list[Case]:
-    # Imported late: reports are made on machines without torch's CUDA build, Triton or fp8blk.
+    # Imported late: reports are made on machines without Triton.
     return list(import_module(f"{__name__}.{suite}").cases(selection))

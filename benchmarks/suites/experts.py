@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 import fp8blk
-
-from .. import floors, peers
-from ..contest import Case, Contest, Entrant, Selection, label
-from ..operands import (
+from fp8blk._bench import peers
+from fp8blk._bench.contest import Case, Contest, Entrant, Selection, label
+from fp8blk._bench.operands import (
     OWN_CODES,
     SAME_CODES,
     Weight,
@@ -22,7 +21,9 @@ from ..operands import (
     rotating_experts,
     round_up,
 )
-from ..timing import race
+from fp8blk._bench.timing import race
+
+from .. import floors
 
 SHAPES = [(32, 4096, 7168), (32, 7168, 2048), (128, 1536, 2048), (128, 2048, 768)]
 OTHER_SHAPES = [(16, 3072, 4096), (256, 512, 7168)]  # Qwen3-235B and DeepSeek-V3 on one of eight ranks

@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fp8blk
-
-from ..contest import Case, Contest, Entrant, Selection, label
-from ..operands import (
+from fp8blk._bench.contest import Case, Contest, Entrant, Selection, label
+from fp8blk._bench.operands import (
     OWN_CODES,
     SAME_CODES,
     dequantize,
@@ -19,7 +18,7 @@ from ..operands import (
     relative_error,
     rotating_weights,
 )
-from ..timing import race_on_host
+from fp8blk._bench.timing import race_on_host
 
 
 def cases(selection: Selection) -> Iterator[Case]:

@@ -12,12 +12,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fp8blk
+from fp8blk._bench import peers
+from fp8blk._bench.contest import Case, Contest, Entrant, Selection
+from fp8blk._bench.operands import (
+    OWN_CODES,
+    Weight,
+    random_activations,
+    relative_error,
+    rotating_weights,
+    silu_mul,
+)
+from fp8blk._bench.results import Role
+from fp8blk._bench.timing import race
 
-from .. import peer_kernels, peers
-from ..contest import Case, Contest, Entrant, Selection
-from ..operands import OWN_CODES, Weight, random_activations, relative_error, rotating_weights, silu_mul
-from ..results import Role
-from ..timing import race
+from .. import peer_kernels
 
 HIDDEN, ATTENTION, KEYS_AND_VALUES, INTERMEDIATE = 5120, 8192, 2048, 25600
 PROJECTIONS = {

@@ -14,10 +14,8 @@ import torch
 from torch import Tensor
 
 import fp8blk
-
-from ..contest import Case, Contest, Entrant, Selection, label
-from ..mixture import random_mixture, random_routing
-from ..operands import (
+from fp8blk._bench.contest import Case, Contest, Entrant, Selection, label
+from fp8blk._bench.operands import (
     OWN_CODES,
     SAME_CODES,
     Weight,
@@ -28,8 +26,10 @@ from ..operands import (
     random_scales,
     relative_error,
 )
-from ..results import Outcome
-from ..timing import checked_outcomes
+from fp8blk._bench.results import Outcome
+from fp8blk._bench.timing import checked_outcomes
+
+from ..mixture import random_mixture, random_routing
 from ..weight_tools import TOOLS, Tool
 
 MOE_SHAPES = [(experts, 8, 2048, 768) for experts in (32, 128, 512)]

@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 
 import fp8blk
-
-from .. import floors, peer_kernels, peers
-from ..contest import Case, Contest, Entrant, Selection, label
-from ..mixture import Mixture, random_mixture, random_routing
-from ..operands import (
+from fp8blk._bench import peers
+from fp8blk._bench.contest import Case, Contest, Entrant, Selection, label
+from fp8blk._bench.operands import (
     OWN_CODES,
     Weight,
     ceil_div,
@@ -25,7 +23,10 @@ from ..operands import (
     relative_error,
     round_up,
 )
-from ..timing import race
+from fp8blk._bench.timing import race
+
+from .. import floors, peer_kernels
+from ..mixture import Mixture, random_mixture, random_routing
 
 SHAPES = [(128, 8, 2048, 768), (32, 8, 7168, 2048)]  # Qwen3-30B-A3B, and a slice of DeepSeek-V3
 OTHER_SHAPES = [(64, 6, 2048, 1408)]  # DeepSeek-V2-Lite

@@ -6,11 +6,19 @@ from functools import partial
 from torch import Tensor
 
 import fp8blk
+from fp8blk._bench import peers
+from fp8blk._bench.contest import Case, Contest, Entrant, Selection
+from fp8blk._bench.operands import (
+    OWN_CODES,
+    copies_to_rotate,
+    dequantize,
+    random_activations,
+    relative_error,
+    silu_mul,
+)
+from fp8blk._bench.timing import race
 
-from .. import floors, peers
-from ..contest import Case, Contest, Entrant, Selection
-from ..operands import OWN_CODES, copies_to_rotate, dequantize, random_activations, relative_error, silu_mul
-from ..timing import race
+from .. import floors
 
 
 def cases(selection: Selection) -> Iterator[Case]:

@@ -94,7 +94,7 @@ def deep_gemm_masked(
     a: Tensor, a_scales: Tensor, w: Weight, masked_m: Tensor, expected_m: int, *, pdl: bool
 ) -> Tensor:
     out = a.new_empty((*a.shape[:2], w.codes.shape[1]), dtype=torch.bfloat16)
-    deep_gemm(pdl).m_grouped_fp8_gemm_nt_masked((a, a_scales), (w.codes, w.scales), out, masked_m, expected_m)
+    deep_gemm(pdl).fp8_m_grouped_gemm_nt_masked((a, a_scales), (w.codes, w.scales), out, masked_m, expected_m)
     return out
 
 

@@ -82,7 +82,11 @@ def test_a_wheel_built_without_nvcc_runs_the_cpu_ops(source, tmp_path):
         wheel.extractall(site)
 
     (distribution,) = importlib.metadata.distributions(path=[str(site)])
-    assert distribution.requires == ["torch>=2.10"]
+    assert [needed for needed in distribution.requires if "extra ==" not in needed] == ["torch>=2.10"]
+    assert distribution.metadata.get_all("Provides-Extra") == ["models", "plots"]
+    assert [(entry.name, entry.value) for entry in distribution.entry_points] == [
+        ("fp8blk", "fp8blk._command:main")
+    ]
     assert "NVIDIA" in distribution.read_text("licenses/third_party/cutlass/LICENSE.txt")
     assert "Apache License" in distribution.read_text("licenses/LICENSE")
     assert (site / "fp8blk/py.typed").exists()
@@ -152,4 +156,4 @@ def test_the_library_uses_only_the_stable_abi_and_exports_only_its_own_functions
     assert "aoti_torch_" in imported
     assert not re.findall(r"\b(?:at|c10|torch)::.*|\bPy[A-Z].*", imported)
     exported = output_of("nm", "--dynamic", "--defined-only", LIBRARY).split()[2::3]
-    assert sorted(exported) == ["fp8blk_build_info", "fp8blk_set_options"]
+    assert sorted(exported) == ["fp8blk_build_info", "fp8blk_describe_plan", "fp8blk_set_options"]

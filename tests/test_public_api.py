@@ -88,7 +88,9 @@ unswizzle_scales(Tensor swizzled, SymInt rows, int groups) -> Tensor
 
 def test_names():
     public = {name for name in vars(fp8blk) if not name.startswith("_")}
-    assert public == {*OPS, "build_info", "config"} == set(fp8blk.__all__) - {"__version__"}
+    models = {"nn", "convert", "from_pretrained", "enable_fusion"}
+    assert public == {*OPS, *models, "build_info", "config"} == set(fp8blk.__all__) - {"__version__"}
+    assert {name for name in vars(fp8blk.nn) if not name.startswith("_")} == {"Experts", "Linear"}
     assert Path(fp8blk.__file__).with_name("py.typed").exists()
 
 
@@ -147,7 +149,7 @@ def test_import_and_first_call_start_no_compiler_and_no_cuda():
         "fp8blk.build_info()\n"
         "with fp8blk.config(batch_invariant=True):\n"
         "    fp8blk.linear(torch.ones(4, 128), *fp8blk.quantize_weight(torch.ones(128, 128)))\n"
-        "assert not {'torch._dynamo', 'torch._inductor'} & set(sys.modules)\n"
+        "assert not {'torch._dynamo', 'torch._inductor', 'transformers', 'safetensors'} & set(sys.modules)\n"
         "assert not torch.cuda.is_initialized()"
     )
     assert result.returncode == 0, result.stderr

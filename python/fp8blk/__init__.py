@@ -1,5 +1,6 @@
 """Block-scaled FP8 quantization and matrix products for PyTorch."""
 
+from . import nn
 from ._config import config
 from ._functions import (
     bmm,
@@ -18,7 +19,9 @@ from ._functions import (
     tma_layout,
     unpack_ue8m0,
 )
+from ._fusion import enable_fusion
 from ._library import build_info
+from ._models import convert, from_pretrained
 from ._version import __version__
 from ._weight_tools import (
     dequantize_mxfp4,
@@ -37,14 +40,18 @@ __all__ = [
     "bmm",
     "build_info",
     "config",
+    "convert",
     "dequantize",
     "dequantize_mxfp4",
     "dequantize_weight",
+    "enable_fusion",
+    "from_pretrained",
     "gemm",
     "grouped_gemm",
     "linear",
     "masked_gemm",
     "moe",
+    "nn",
     "pack_ue8m0",
     "pack_weight_scales",
     "quantize",

@@ -40,6 +40,13 @@ def set_ambient_options(options: int) -> None:
         _exports().fp8blk_set_options(options)
 
 
+def describe_plan(m: int, n: int, k: int, block_size: tuple[int, int], quantizes: bool, device: int) -> str:
+    """The kernel for `gemm`, or `linear` if it `quantizes`, in the ambient config. Device -1 is an H100."""
+    describe = _exports().fp8blk_describe_plan
+    describe.argtypes, describe.restype = [ctypes.c_int] * 7, ctypes.c_char_p
+    return str(describe(m, n, k, *block_size, quantizes, device).decode())
+
+
 def build_info() -> dict[str, Any]:
     """Say what this installation was built with, without starting CUDA.
 

@@ -1,0 +1,247 @@
+"""`from_pretrained`. We make the FP8 layers from their tensors, and transformers makes the rest."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from .. import _expectations as expect
+from .. import _layer_choice
+from .._functions import dequantize_weight
+from ..nn import Experts, Linear, _expert_scales
+from ..nn._layer import QuantizedLayer, bits, frozen
+from . import weights
+from .files import CONFIG, HUB_KEYWORDS, find_folder, read_json
+from .recipes import Recipe
+from .saving import PlaceLayers, make_savable
+from .source import Source
+from .weights import Weight
+
+_logger = logging.getLogger("fp8blk")
+
+
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    return torch.stack([bits(tensor) for tensor in tensors]).view(tensors[0].dtype)
+
+
+class _LayerReader:
+    def __init__(self, source: Source, recipe: Recipe, device: torch.device) -> None:
+        """`device` is where unquantized weights are quantized. The layers are made on the CPU."""
+        assert recipe.block_size is not None
+        self.source, self.tensors, self.recipe, self.device = source, source.tensors, recipe, device
+        self.bn = recipe.block_size[0]
+
+    def layer(self, name: str, bias: Tensor | None) -> QuantizedLayer:
+        module = self.source.skeleton.get_submodule(name)
+        recipe: dict[str, Any] = {
+            "block_size": self.recipe.block_size,
+            "scale_format": self.recipe.scale_format,
+        }
+        if _layer_choice.is_linear(module):
+            w = self._weight(self.source.layers[name][0])
+            return Linear.from_quantized(w.codes, w.scales, bias, input_scale=w.input_scale, **recipe)
+        w13, w2 = (self._stack(name, module, parameter) for parameter in Experts._WEIGHTS)
+        activation = _layer_choice.activation_of(module)
+        experts = Experts.from_quantized(
+            w13.codes, w13.scales, w2.codes, w2.scales, activation=activation, **recipe
+        )
+        for scale_name, weight in zip(Experts._INPUT_SCALES, (w13, w2), strict=True):
+            if weight.input_scale is not None:
+                setattr(experts, scale_name, frozen(weight.input_scale))
+        return experts
+
+    def _weight(self, name: str, intermediate_size: int | None = None) -> Weight:
+        stored = self.tensors.read(name)
+        if self.source.is_quantized:
+            return weights.with_scales(self.tensors, name, stored, self.recipe, intermediate_size)
+        weight = weights.quantize(self.tensors, name, stored.to(self.device), self.recipe)
+        return Weight(weight.codes.cpu(), weight.scales.cpu())
+
+    def _stack(self, layer: str, module: Any, parameter: str) -> Weight:
+        """One of an experts layer's two weights, from one tensor or from one for each expert and half."""
+        shape, inner = module.get_parameter(parameter).shape, module.down_proj.shape[2]
+        places = ((self.source.places[name], name) for name in self.source.layers[layer])
+        found = {(place.expert, place.half): name for place, name in places if place.parameter == parameter}
+        if (None, 0) in found:
+            return self._weight(found[None, 0], inner)
+
+        parts, names = ("gate", "up") if parameter == "gate_up_proj" else ("down",), []
+        for expert, (half, part) in itertools.product(range(shape[0]), enumerate(parts)):
+            if (expert, half) not in found:
+                raise ValueError(
+                    f"{self.tensors.folder}: {layer} has no {part} projection for expert {expert}"
+                )
+            names.append(found[expert, half])
+
+        # After it has quantized a model itself, transformers splits the codes but leaves the scales stacked.
+        stack_name = f"{names[0].rsplit('.', 3)[0]}.{parameter}"
+        if self.source.is_quantized and weights.companions(self.tensors, stack_name):
+            codes = _stacked([self.tensors.read(name) for name in names]).view(shape)
+            return weights.with_scales(self.tensors, stack_name, codes, self.recipe, inner)
+
+        matrices = [self._weight(name) for name in names]
+        kinds = [(matrix.scales.dtype, matrix.input_scale is None) for matrix in matrices]
+        for name in (name for name, kind in zip(names, kinds, strict=True) if kind != kinds[0]):
+            raise self.tensors.error(name, f"has other kinds of scales than {names[0]}")
+        scales = _stacked([matrix.scales for matrix in matrices])
+        input_scales = [matrix.input_scale for matrix in matrices if matrix.input_scale is not None]
+        return Weight(
+            _stacked([matrix.codes for matrix in matrices]).view(shape),
+            _expert_scales.join_halves(scales.unflatten(0, (-1, 2)), inner, self.bn)
+            if len(parts) == 2
+            else scales,
+            _stacked(input_scales).view(-1, len(parts)).amax(1)
+            if input_scales
+            else None,  # the halves share it
+        )
+
+
+def _model_dtype(source: Source, asked: torch.dtype | str | None) -> torch.dtype:
+    if asked is None or asked == "auto":
+        stored = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+        matrices = (name for name in source.places if len(source.tensors.shape(name)) == 2)
+        candidates = (source.config.dtype, *(stored.get(source.tensors.dtype(name)) for name in matrices))
+        return next((dtype for dtype in candidates if dtype in expect.FLOAT_DTYPES), torch.bfloat16)
+    dtype = getattr(torch, asked, asked) if isinstance(asked, str) else asked
+    if dtype not in expect.FLOAT_DTYPES:
+        raise ValueError(
+            f"fp8blk.from_pretrained: dtype is {asked!r}, expected 'auto', "
+            f"{expect.any_of(expect.FLOAT_DTYPES)}; "
+            "it is that of the activations, and of the weights that are not quantized"
+        )
+    return dtype
+
+
+def _read_state(
+    source: Source, chosen: list[str], recipe: Recipe, dtype: torch.dtype, device: torch.device
+) -> tuple[dict[str, QuantizedLayer], dict[str, Tensor]]:
+    """The FP8 layers by name, and the whole model's tensors."""
+    tensors = source.tensors
+    owned = {name for layer in chosen for name in source.layers[layer]}
+    scales = {
+        s for name in tensors.paths if tensors.is_codes(name) for s in weights.companions(tensors, name)
+    }
+    names_by_place = {(place.layer, place.parameter): name for name, place in source.places.items()}
+
+    layers: dict[str, QuantizedLayer] = {}
+    state: dict[str, Tensor] = {}
+    for layer in chosen:
+        bias = None
+        if getattr(source.skeleton.get_submodule(layer), "bias", None) is not None:
+            if (layer, "bias") not in names_by_place:
+                raise ValueError(f"{tensors.paths[source.layers[layer][0]]}: {layer}.bias is missing")
+            owned.add(names_by_place[layer, "bias"])
+            bias = tensors.read(names_by_place[layer, "bias"]).to(dtype)
+        layers[layer] = _LayerReader(source, recipe, device).layer(layer, bias)
+        state |= layers[layer].state_dict(prefix=f"{layer}.")
+
+    widened = []
+    for name in tensors.paths:
+        if name in owned or name in scales or name in state:
+            continue
+        if not tensors.is_codes(name):
+            # A tensor without a place is only reported, or ignored, by transformers.
+            state[name] = tensors.read(name) if name in source.places else torch.empty(0)
+        elif name in source.places:
+            assert recipe.block_size is not None
+            weight = weights.with_scales(tensors, name, tensors.read(name), replace(recipe, is_static=False))
+            state[name] = dequantize_weight(weight.codes, weight.scales, recipe.block_size, dtype=dtype)
+            widened.append(name)
+        else:
+            state[name] = torch.empty(0)
+    if widened:
+        _logger.warning(
+            "fp8blk has no layer for %d FP8 weights, such as %s; they run in %s",
+            len(widened),
+            widened[0],
+            dtype,
+        )
+    return layers, state
+
+
+def _single_device(device: Any, device_map: Any) -> torch.device | None:
+    """Where the whole model goes, or None if transformers is to spread it."""
+    if device is not None and device_map is not None:
+        raise ValueError("fp8blk.from_pretrained: got both device and device_map, expected one of them")
+    if isinstance(device_map, dict) and list(device_map) == [""]:
+        device_map = device_map[""]
+    if isinstance(device_map, dict) or device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        return None
+    return torch.device(next(where for where in (device, device_map, "cpu") if where is not None))
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    device: torch.device | str | int | None = None,
+    device_map: Any = None,
+    dtype: torch.dtype | str | None = None,
+    torch_dtype: torch.dtype | str | None = None,
+    filter: _layer_choice.Filter | None = None,
+    skip: str | Iterable[str] = (),
+    block_size: Sequence[int] | None = None,
+    scale_format: str | None = None,
+    subfolder: str = "",
+    generation_config: Any = None,
+    output_loading_info: bool = False,
+    **kwargs: Any,
+) -> Any:
+    for keyword in ("config", "quantization_config", "state_dict", "gguf_file", "variant", "key_mapping"):
+        if kwargs.pop(keyword, None) is not None:
+            raise ValueError(
+                f"fp8blk.from_pretrained: {keyword} is not supported; load the model with transformers, "
+                "and pass it to fp8blk.convert"
+            )
+    kwargs.pop("trust_remote_code", None)  # only transformers' own models are ever built
+    target = _single_device(device, device_map)
+    hub_keywords = {keyword: kwargs.pop(keyword) for keyword in HUB_KEYWORDS if keyword in kwargs}
+    folder = find_folder(name_or_folder, subfolder, **hub_keywords)
+    source = Source(folder, **kwargs)
+
+    if source.is_quantized:
+        recipe = weights.complete(source.recipe, source.tensors)
+        keeps_recipe = tuple(block_size or recipe.block_size or ()) == recipe.block_size
+        if filter or skip or not keeps_recipe or scale_format not in (None, recipe.scale_format):
+            raise ValueError(
+                f"{folder} is quantized already, in blocks of {recipe.block_size}, and stays so; "
+                "leave out filter, skip, block_size and scale_format"
+            )
+        chosen = [layer for layer, names in source.layers.items() if all(map(source.tensors.is_codes, names))]
+    else:
+        chosen, recipe = source.choose(filter, skip, block_size, scale_format)
+
+    dtype = _model_dtype(source, dtype or torch_dtype)
+    layers, state = _read_state(source, chosen, recipe, dtype, target or torch.device("cpu"))
+    if generation_config is None and (path := folder / "generation_config.json").is_file():
+        generation_config = GenerationConfig.from_dict(read_json(path))
+    keywords = {"use_kernels": False} | source.unused
+    keywords.pop("name_or_path", None)
+    model, report = type(source.skeleton).from_pretrained(
+        None,
+        config=source.config,
+        state_dict=state,
+        quantization_config=PlaceLayers(layers),
+        dtype=dtype,
+        device_map=None if target else device_map,
+        generation_config=generation_config,
+        output_loading_info=True,
+        **keywords,
+    )
+    del state
+    if missing := sorted(report["missing_keys"]):
+        others = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+        raise ValueError(f"{folder}: {missing[0]} is in none of its files{others}, but {CONFIG} needs it")
+
+    for layer in layers.values():
+        layer.requires_grad_(False)
+    model.name_or_path = model.config.name_or_path = str(name_or_folder)
+    model._weight_conversions = None  # it saw our layers under their new names, so save by the usual ones
+    make_savable(model)
+    model = model.to(target) if target else model
+    return (model, report) if output_loading_info else model

@@ -1,0 +1,49 @@
+"""The `fp8blk` command. Each subcommand is a module with `add_arguments` and `run`, and says what it does."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from .._version import __version__
+from . import bench, info, quantize
+
+_INTERRUPTED = 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("fp8blk", description="Block-scaled FP8 for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"fp8blk {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for command in (quantize, info, bench):
+        own = commands.add_parser(
+            command.__name__.rpartition(".")[2],
+            help=command.SUMMARY,
+            description=command.DESCRIPTION,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.add_arguments(own)
+        own.set_defaults(run=command.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    outer_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up too
+    try:
+        return int(arguments.run(arguments))
+    except KeyboardInterrupt:
+        print(f"fp8blk {arguments.command}: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except Exception as error:
+        if os.environ.get("FP8BLK_TRACEBACK"):
+            raise
+        is_expected = isinstance(error, (ValueError, OSError, ImportError))
+        message = (
+            error if is_expected else f"{type(error).__name__}: {error} (FP8BLK_TRACEBACK=1 shows where)"
+        )
+        print(f"fp8blk {arguments.command}: error: {message}", file=sys.stderr)
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, outer_handler)

@@ -1,0 +1,87 @@
+import argparse
+from pathlib import Path
+
+import torch
+
+from .. import _scales
+from .._models import require_extra
+from . import arguments
+
+SUMMARY = "write a Hugging Face checkpoint again, in FP8"
+DESCRIPTION = """\
+Quantize a bf16, fp16 or fp32 checkpoint into an ordinary Hugging Face FP8 folder,
+tokenizer included. The output head, embeddings and routers stay as they are.
+
+It holds one output shard and one tensor in memory, and needs no GPU. Nothing is
+overwritten, and DEST gets its config.json only when all the rest is there.
+
+examples:
+  fp8blk quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-fp8
+  fp8blk quantize ./model ./model-mxfp8 --block-size 1x32 --scale-format ue8m0 --skip layers.0"""
+
+_WORST_SHOWN = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a folder, or a model on the Hugging Face Hub")
+    parser.add_argument("destination", metavar="DEST", type=Path, help="a new or empty folder")
+    parser.add_argument(
+        "--block-size",
+        type=arguments.block_size,
+        metavar="BNxBK",
+        help="the weights that share a scale (default: 128x128); 1x-1 is per channel",
+    )
+    parser.add_argument(
+        "--scale-format",
+        choices=_scales.FORMATS,
+        help="pow2 is powers of two as float32, and ue8m0 the same as bytes (default: fp32)",
+    )
+    parser.add_argument(
+        "--skip",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="more layers to leave, as in down_proj, layers.0 or 'layers.*.mlp'",
+    )
+    parser.add_argument(
+        "--max-shard-size",
+        type=arguments.byte_count,
+        default="500MB",
+        metavar="SIZE",
+        help="default: %(default)s",
+    )
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="both write the same bytes")
+    parser.add_argument("--revision", help="a branch, tag or commit of a model on the Hub")
+
+
+def run(options: argparse.Namespace) -> int:
+    require_extra("it")
+    from .._checkpoints.files import find_folder
+    from .._checkpoints.streaming import check_destination, quantize_folder
+
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device is cuda, but PyTorch sees no CUDA GPU")
+    destination = options.destination.expanduser()
+    check_destination(destination)  # before a download
+    report = quantize_folder(
+        find_folder(options.source, revision=options.revision),
+        destination,
+        skip=options.skip,
+        block_size=options.block_size,
+        scale_format=options.scale_format,
+        max_shard_bytes=options.max_shard_size,
+        device=torch.device(options.device),
+    )
+    print(f"Quantized {len(report.errors)} of {report.tensors} tensors into {destination}")
+    files = f"{report.shards} file{'s' * (report.shards > 1)}"
+    print(
+        f"Size: {report.bytes_read / 1e6:,.1f} MB -> {report.bytes_written / 1e6:,.1f} MB "
+        f"({report.bytes_written / report.bytes_read:.0%}), in {files}"
+    )
+    print(
+        f"Relative error of the weights: mean {sum(report.errors.values()) / len(report.errors):.2%}, worst"
+    )
+    for name in sorted(report.errors, key=report.errors.__getitem__, reverse=True)[:_WORST_SHOWN]:
+        print(f"  {report.errors[name]:.2%}  {name}")
+    return 0

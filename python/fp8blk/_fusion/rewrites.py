@@ -1,0 +1,154 @@
+"""Shares and fuses quantizers, splitting `linear` into `quantize` and `gemm` where that allows it."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from torch._guards import detect_fake_mode
+from torch.fx import Graph, Node, map_arg
+
+from .._ops import ops
+from ..nn._experts import FUSED_GROUP_SIZES
+from . import patterns
+from .patterns import RmsNorm, SiluMul, aten, value
+
+
+def _by_name(call: Any) -> dict[str, Any]:
+    defaults = {argument.name: argument.default_value for argument in call.target._schema.arguments}
+    return defaults | dict(zip(defaults, call.args, strict=False)) | call.kwargs
+
+
+def _add(graph: Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """A new call, with the fake result that Inductor expects of every node."""
+    node = graph.call_function(target, args, kwargs)
+    fake_args, fake_kwargs = map_arg((args, kwargs), value)
+    with detect_fake_mode([value(source) for source in node.all_input_nodes]):  # type: ignore[union-attr]
+        node.meta["val"] = target(*fake_args, **fake_kwargs)
+    return node
+
+
+def _results(graph: Graph, call: Node) -> list[Node]:
+    return [_add(graph, operator.getitem, call, index) for index in range(len(value(call)))]
+
+
+def _size(graph: Graph, node: Node, dim: int) -> Node | int:
+    size = value(node).shape[dim]
+    if isinstance(size, int):
+        return size
+    for given in graph.find_nodes(op="placeholder"):  # asking `node` would keep it in the graph
+        for own_dim, own_size in enumerate(getattr(given.meta.get("val"), "shape", ())):
+            if patterns.same_sizes([own_size], [size]):
+                return _add(graph, aten.sym_size.int, given, own_dim)
+    return _add(graph, aten.sym_size.int, node, dim % value(node).dim())
+
+
+def _with_rows_of(graph: Graph, node: Node, like: Node | None) -> Node:
+    """`node` with the leading dimensions of `like`, or as a matrix."""
+    if like is None:
+        fits = value(node).dim() == 2
+    else:
+        fits = patterns.same_sizes(value(node).shape[:-1], value(like).shape[:-1])
+    if fits:
+        return node
+    leading = [-1] if like is None else [_size(graph, like, dim) for dim in range(value(like).dim() - 1)]
+    return _add(graph, aten.reshape.default, node, [*leading, _size(graph, node, -1)])
+
+
+def _sole_producer(x: Node, group_size: int, consumers: list[Node]) -> RmsNorm | SiluMul | None:
+    """What can be fused into x's quantizer. A result that anything else reads would be computed twice."""
+    rows = patterns.rows_behind(x)
+    producer = patterns.find_rms_norm(rows) or patterns.find_silu_mul(rows)
+    if producer and group_size in FUSED_GROUP_SIZES and patterns.readers(producer.result) <= set(consumers):
+        return producer
+    return None
+
+
+def _quantize(
+    graph: Graph, x: Node, producer: RmsNorm | SiluMul | None, like: Node | None, **keywords: Any
+) -> list[Node]:
+    """Codes and scales of x, with the leading dimensions of `like`."""
+    if not isinstance(producer, RmsNorm):
+        op, source = (ops.silu_mul_quantize, producer.gate_up) if producer else (ops.quantize, x)
+        return _results(graph, _add(graph, op.default, _with_rows_of(graph, source, like), **keywords))
+
+    terms = patterns.find_residual_sum(producer.x)
+    first, *residual = (_with_rows_of(graph, term, like) for term in terms or [producer.x])
+    op = ops.rms_norm_quantize
+    codes, scales, total = _results(
+        graph, _add(graph, op.default, first, producer.weight, *residual, norm_eps=producer.eps, **keywords)
+    )
+    if terms:
+        total = _with_rows_of(graph, total, terms[0])
+        # Earlier readers keep the addition. Usually they are only the norm's own steps, which are now dead.
+        producer.x.replace_all_uses_with(total, delete_user_cb=lambda user: user > total)
+    return [codes, scales]
+
+
+def _sharers(graph: Graph, op: Any, key: Callable[[dict[str, Any]], Any]) -> list[list[Node]]:
+    """The op's calls, in order, grouped by their key. A call whose key is None is left out."""
+    groups = defaultdict(list)
+    for call in graph.find_nodes(op="call_function", target=op.default):
+        if (own_key := key(_by_name(call))) is not None:
+            groups[own_key].append(call)
+    return list(groups.values())
+
+
+def _linear_key(given: dict[str, Any]) -> Any:
+    k = value(given["w"]).shape[-1]
+    if given["input_scale"] is not None or value(given["w"]).dim() != 2 or (isinstance(k, int) and k == 0):
+        return None
+    return patterns.rows_behind(given["x"]), given["block_size"][1], given["scale_format"]
+
+
+def _rewrite_linears(graph: Graph, calls: list[Node]) -> bool:
+    x, group_size, scale_format = _linear_key(_by_name(calls[0]))
+    producer = _sole_producer(x, group_size, calls)
+    if producer is None and len(calls) == 1:
+        return False
+    with graph.inserting_before(calls[0]):
+        a, a_scales = _quantize(graph, x, producer, None, group_size=group_size, scale_format=scale_format)
+    for call in calls:
+        given = _by_name(call)
+        operands = (a, a_scales, given["w"], given["w_scales"], given["bias"])
+        keywords = {
+            "block_size": given["block_size"],
+            "out_dtype": value(call).dtype,
+            "options": given["options"],
+        }
+        with graph.inserting_before(call):
+            product = _with_rows_of(graph, _add(graph, ops.gemm.default, *operands, **keywords), given["x"])
+        call.replace_all_uses_with(product)
+        graph.erase_node(call)
+    return True
+
+
+def _rewrite_quantizers(graph: Graph, calls: list[Node]) -> bool:
+    keywords = _by_name(calls[0])
+    x = keywords.pop("x")
+    producer = _sole_producer(x, keywords["group_size"], calls)
+    # Results that the caller gets must not become one tensor.
+    items = [item for call in calls for item in call.users]
+    is_returned = any(reader.op == "output" for item in items for reader in patterns.readers(item))
+    if (producer is None) if len(calls) == 1 else is_returned:
+        return False
+    with graph.inserting_before(calls[0]):
+        results = _quantize(graph, x, producer, x, **keywords)
+    for item in items:
+        item.replace_all_uses_with(results[item.args[1]])  # type: ignore[index]
+        graph.erase_node(item)
+    for call in calls:
+        graph.erase_node(call)
+    return True
+
+
+def fuse(graph: Graph) -> None:
+    # Export adds these to every cast. They would count as readers, and Inductor drops them later anyway.
+    for check in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(check)
+    quantizers = _sharers(graph, ops.quantize, lambda given: tuple(given.values()))
+    changes = [_rewrite_quantizers(graph, calls) for calls in quantizers]
+    changes += [_rewrite_linears(graph, calls) for calls in _sharers(graph, ops.linear, _linear_key)]
+    if any(changes):
+        graph.eliminate_dead_code()
+        graph.lint()

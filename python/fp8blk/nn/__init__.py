@@ -1,0 +1,6 @@
+"""Layers whose weights are FP8 codes and scales."""
+
+from ._experts import Experts
+from ._linear import Linear
+
+__all__ = ["Experts", "Linear"]

@@ -1,0 +1,246 @@
+"""`enable_fusion`: the graphs that it makes, and their values."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+
+import fp8blk
+from oracle import assert_same_bits
+from tiny_models import TOKENS, distance, logits, make_model
+
+pytestmark = pytest.mark.slow
+
+K = 256
+# A rounding to bf16 that is skipped moves about one code in twenty to its neighbour.
+FUSED_TOLERANCE = 0.03
+
+
+@pytest.fixture(autouse=True)
+def fusion(fresh_compiler):
+    fp8blk.enable_fusion()
+    with torch.no_grad(), config.patch(fx_graph_cache=False):
+        yield
+    fp8blk.enable_fusion(False)
+
+
+def counts(graph):
+    """Our ops, and a step of each pattern that they replace."""
+    names = (str(node.target).split(".") for node in graph.nodes if node.op == "call_function")
+    return Counter(
+        name[1] for name in names if name[0] == "fp8blk" or name[:2] in (["aten", "rsqrt"], ["aten", "exp"])
+    )
+
+
+def compile_and_run(function, *calls, **keywords):
+    """The counts of each graph that Inductor compiled, and each call's results."""
+    graphs = []
+    with config.patch(post_grad_custom_post_pass=lambda graph: graphs.append(counts(graph))):
+        compiled = torch.compile(function, fullgraph=True, **keywords)
+        return graphs, [compiled(*arguments) for arguments in calls]
+
+
+def rewrite_and_run(function, *arguments):
+    """The counts of the graph after our pass, and its results. Quicker, as no code is generated."""
+    ours, found = config.post_grad_custom_pre_pass, []
+
+    def rewritten(module, _):
+        ours(module.graph)
+        found.append(counts(module.graph))
+        module.recompile()
+        return make_boxed_func(module)
+
+    backend = aot_autograd(fw_compiler=rewritten, decompositions=select_decomp_table())
+    results = torch.compile(function, backend=backend, fullgraph=True)(*arguments)
+    return found[0], results
+
+
+def linear(n=128, k=K, **recipe):
+    return fp8blk.nn.Linear.from_float(torch.nn.Linear(k, n, dtype=torch.bfloat16), **recipe)
+
+
+def rms_norm(x, weight):
+    """As transformers spells it."""
+    h = x.float()
+    return weight * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-5)).to(x.dtype)
+
+
+def activations(*shape, device="cpu"):
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(activations(K))
+        self.gate_up, self.other, self.down = linear(2 * 384), linear(), linear(K, 384)
+
+    def forward(self, x, residual):
+        h = x + residual
+        normed = rms_norm(h, self.weight)
+        gate, up = self.gate_up(normed).chunk(2, dim=-1)
+        return self.down(F.silu(gate) * up), self.other(normed), h
+
+
+BLOCK_OPS = {"rms_norm_quantize": 1, "silu_mul_quantize": 1, "gemm": 3}
+
+
+def assert_block_is_right(block, arguments, results):
+    *products, h = block(*arguments)
+    assert_same_bits(results[2], h)
+    for result, expected in zip(results, products, strict=False):
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        assert distance(result, expected) < 2 * FUSED_TOLERANCE
+
+
+def test_a_block_is_fused_and_compiles_once_for_every_m(device):
+    block = Block().to(device)
+    calls = [
+        (activations(2, m, K, device=device), activations(2, m, K, device=device)) for m in (8, 5, 7, 33)
+    ]
+    graphs, results = compile_and_run(block, *calls, dynamic=True)
+    assert graphs == [BLOCK_OPS]
+    for arguments, result in zip(calls, results, strict=True):
+        assert_block_is_right(block, arguments, result)
+
+
+def test_an_aotinductor_package_runs(tmp_path):
+    block, graphs, m = Block(), [], torch.export.Dim("m", min=2)
+    program = torch.export.export(
+        block, (activations(5, K), activations(5, K)), dynamic_shapes=({0: m}, {0: m})
+    )
+    with config.patch(post_grad_custom_post_pass=lambda graph: graphs.append(counts(graph))):
+        package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "block.pt2"))
+    assert graphs == [BLOCK_OPS]
+    arguments = activations(9, K), activations(9, K)
+    assert_block_is_right(block, arguments, torch._inductor.aoti_load_package(package)(*arguments))
+
+
+def test_a_transformers_model():
+    model = fp8blk.convert(make_model("llama"))
+    ops, result = rewrite_and_run(lambda tokens: model(tokens, use_cache=False).logits, TOKENS)
+    # o_proj and down_proj stay whole, and the last norm feeds the bf16 head.
+    assert ops == {"rms_norm_quantize": 4, "gemm": 10, "linear": 4, "exp": 2, "rsqrt": 1}
+    assert distance(result, logits(model)) < 0.1
+
+
+def inverse_rms(x, dim=-1):
+    return torch.rsqrt(x.pow(2).mean(dim, keepdim=True) + 1e-5)
+
+
+NORM, SILU = {"rms_norm_quantize": 1, "gemm": 1}, {"silu_mul_quantize": 1, "gemm": 1}
+UNFUSED_NORM, UNFUSED_SILU = {"rsqrt": 1, "linear": 1}, {"exp": 1, "linear": 1}
+# Each takes x [K, K], y [K, 2K] and a weight [K].
+PRODUCERS = {
+    "F.rms_norm": (lambda x, y, w: F.rms_norm(x, (K,), w, 1e-5), NORM),
+    "x * x": (
+        lambda x, y, w: (
+            (x.float() * torch.rsqrt(1e-5 + (x.float() * x.float()).mean(1, True))).bfloat16() * w
+        ),
+        NORM,
+    ),
+    "reshaped": (lambda x, y, w: rms_norm(x.view(4, -1, K), w).view(2, -1, K), NORM),
+    "one row": (lambda x, y, w: rms_norm(x[0] + x[1], w), NORM),
+    "broadcast residual": (lambda x, y, w: rms_norm(x + w, w), NORM),
+    "scaled residual": (lambda x, y, w: rms_norm(torch.add(x, x.T, alpha=3), w), NORM),
+    "over columns": (lambda x, y, w: w * (x * inverse_rms(x, 0)), UNFUSED_NORM),
+    "another's rms": (lambda x, y, w: w * (x * inverse_rms(x * 2)), UNFUSED_NORM),
+    "weight for each row": (lambda x, y, w: w[:, None] * (x * inverse_rms(x)), UNFUSED_NORM),
+    "computed weight": (lambda x, y, w: rms_norm(x, 1 + w), UNFUSED_NORM),
+    "slices": (lambda x, y, w: F.silu(y[:, :K]) * y[:, K:], SILU),
+    "sigmoid": (lambda x, y, w: (lambda g, u: u * (g * g.sigmoid()))(*y.split([K, K], dim=1)), SILU),
+    "up first": (lambda x, y, w: F.silu(y[:, K:]) * y[:, :K], UNFUSED_SILU),
+    "overlapping": (lambda x, y, w: F.silu(y[:, :K]) * y[:, 1 : K + 1], UNFUSED_SILU),
+    "interleaved": (lambda x, y, w: F.silu(y[:, ::2]) * y[:, 1::2], UNFUSED_SILU),
+    "two tensors": (lambda x, y, w: F.silu(x) * y[:, K:], UNFUSED_SILU),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCERS)
+def test_what_is_fused_and_what_only_looks_like_it(name):
+    (producer, expected_ops), layer = PRODUCERS[name], linear()
+    arguments = activations(K, K), activations(K, 2 * K), activations(K)
+    ops, result = rewrite_and_run(lambda *inputs: layer(producer(*inputs)), *arguments)
+    expected = layer(producer(*arguments))
+    assert ops == expected_ops
+    assert result.shape == expected.shape and distance(result, expected) < FUSED_TOLERANCE
+
+
+def test_a_norm_that_is_needed_anyway_is_only_quantized_once():
+    layers, weight = (
+        [linear(), linear(64), linear(block_size=(1, 32)), linear(scale_format="pow2")],
+        activations(K),
+    )
+
+    def function(x):
+        return x, *(layer(x) for layer in layers)
+
+    ops, results = rewrite_and_run(lambda x: function(rms_norm(x, weight)), activations(2, 5, K))
+    assert ops == {"rsqrt": 1, "quantize": 1, "gemm": 2, "linear": 2}
+    for result, expected in zip(results, function(results[0]), strict=True):
+        assert_same_bits(result, expected)
+
+
+def test_recipes_without_a_fused_quantizer_are_left():
+    per_channel, static, weight = linear(block_size=(1, -1)), linear(), activations(K)
+    static.load_state_dict({"input_scale": torch.tensor(0.1)}, strict=False)
+    ops, _ = rewrite_and_run(
+        lambda x, y: (per_channel(rms_norm(x, weight)), static(rms_norm(y, weight))),
+        activations(3, K),
+        activations(3, K),
+    )
+    assert ops == {"rsqrt": 2, "linear": 2}
+
+
+def test_a_call_of_quantize_keeps_its_keywords_and_a_product_its_options():
+    x, weight, layer = activations(2, 5, K), activations(K), linear()
+    keywords = {"group_size": 64, "scale_format": "ue8m0", "scale_layout": "column"}
+    ops, results = rewrite_and_run(lambda x: fp8blk.quantize(rms_norm(x, weight), **keywords), x)
+    assert ops == {"rms_norm_quantize": 1}
+    for result, expected in zip(
+        results, fp8blk.rms_norm_quantize(x, weight, norm_eps=1e-5, **keywords), strict=False
+    ):
+        assert_same_bits(result, expected)
+        assert result.stride() == expected.stride()
+
+    options = []
+    with (
+        config.patch(
+            post_grad_custom_post_pass=lambda graph: options.extend(
+                n.kwargs.get("options") for n in graph.nodes
+            )
+        ),
+        fp8blk.config(batch_invariant=True),
+    ):
+        torch.compile(lambda x: layer(rms_norm(x, weight)))(x)
+    assert set(options) == {None, 0x10}
+
+
+def test_the_users_pass_runs_first_and_is_restored():
+    class Theirs(CustomGraphPass):
+        def __call__(self, graph):
+            seen.append(counts(graph))
+
+        def uuid(self):
+            return "theirs"
+
+    alone, seen, theirs, layer = config.post_grad_custom_pre_pass.uuid(), [], Theirs(), linear()
+    fp8blk.enable_fusion(False)
+    with config.patch(post_grad_custom_pre_pass=theirs):
+        fp8blk.enable_fusion()
+        fp8blk.enable_fusion()
+        assert alone and config.post_grad_custom_pre_pass.uuid() not in (None, alone)
+        ops, _ = rewrite_and_run(lambda x: layer(x) + layer(x), activations(3, K))
+        assert (seen, ops) == ([{"linear": 2}], {"quantize": 1, "gemm": 2})
+        fp8blk.enable_fusion(False)
+        assert config.post_grad_custom_pre_pass is theirs
+    with config.patch(post_grad_custom_pre_pass=lambda graph: None):
+        fp8blk.enable_fusion()
+        assert config.post_grad_custom_pre_pass.uuid() is None
+        fp8blk.enable_fusion(False)

@@ -354,6 +354,7 @@ def test_a_missing_weight_is_not_made_up(fp8, tmp_path, name, complaint):
         ({"quantization_config": FP8 | {"weight_block_size": 128}}, "weight_block_size is 128, expected two"),
         ({"quantization_config": compressed("channel", type="int")}, 'group_0.weights.type is "int"'),
         ({"quantization_config": {"quant_algo": "NVFP4"}}, 'quant_algo is "NVFP4"'),
+        ({"hidden_act": "SILU"}, "does not know hidden_act 'SILU'"),
         ({"quantization_config": "fp8"}, "expected a JSON object"),
         ({"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config"}}, "runs no code"),
     ],

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._inductor import config
+from torch._inductor import config, metrics
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 
@@ -104,8 +104,10 @@ def test_a_block_is_fused_and_compiles_once_for_every_m(device):
     calls = [
         (activations(2, m, K, device=device), activations(2, m, K, device=device)) for m in (8, 5, 7, 33)
     ]
+    metrics.reset()
     graphs, results = compile_and_run(block, *calls, dynamic=True)
     assert graphs == [BLOCK_OPS]
+    assert metrics.generated_kernel_count == 0  # nothing is copied between our ops
     for arguments, result in zip(calls, results, strict=True):
         assert_block_is_right(block, arguments, result)
 

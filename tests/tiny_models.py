@@ -29,6 +29,7 @@ KINDS = {
     ),
     "moe": ("qwen3_moe", _EXPERTS),
     "ragged_moe": ("qwen3_moe", _EXPERTS | {"hidden_size": 192, "moe_intermediate_size": 96}),
+    "granite": ("granitemoe", {"num_local_experts": 4, "intermediate_size": 96}),  # stacks under other names
     "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 192}),
 }
 

@@ -52,7 +52,9 @@ def make_skeleton(path: Path, config: Any) -> Any:
         with torch.device("meta"):
             return model_class(config)
     except Exception as error:
-        raise ValueError(f"{path}: transformers cannot build a language model from it: {error!r}") from error
+        keys = [key for key, value in config.to_dict().items() if (value,) == error.args]
+        reason = f"it does not know {keys[0]} {error.args[0]!r}" if keys else repr(error)
+        raise ValueError(f"{path}: transformers cannot build a language model from it: {reason}") from error
 
 
 def weight_shapes(path: Path) -> list[tuple[int, ...]]:

@@ -56,11 +56,11 @@ class _LayerReader:
                 setattr(experts, scale_name, frozen(weight.input_scale))
         return experts
 
-    def _weight(self, name: str, intermediate_size: int | None = None) -> Weight:
-        stored = self.tensors.read(name)
+    def _weight(self, name: str) -> Weight:
+        stored, parameter = self.tensors.read(name), self.source.places[name].parameter
         if self.source.is_quantized:
-            return weights.with_scales(self.tensors, name, stored, self.recipe, intermediate_size)
-        weight = weights.quantize(self.tensors, name, stored.to(self.device), self.recipe)
+            return weights.with_scales(self.tensors, name, stored, self.recipe, parameter)
+        weight = weights.quantize(self.tensors, name, stored.to(self.device), self.recipe, parameter)
         return Weight(weight.codes.cpu(), weight.scales.cpu())
 
     def _stack(self, layer: str, module: Any, parameter: str) -> Weight:
@@ -69,7 +69,7 @@ class _LayerReader:
         places = ((self.source.places[name], name) for name in self.source.layers[layer])
         found = {(place.expert, place.half): name for place, name in places if place.parameter == parameter}
         if (None, 0) in found:
-            return self._weight(found[None, 0], inner)
+            return self._weight(found[None, 0])
 
         parts, names = ("gate", "up") if parameter == "gate_up_proj" else ("down",), []
         for expert, (half, part) in itertools.product(range(shape[0]), enumerate(parts)):
@@ -83,7 +83,7 @@ class _LayerReader:
         stack_name = f"{names[0].rsplit('.', 3)[0]}.{parameter}"
         if self.source.is_quantized and weights.companions(self.tensors, stack_name):
             codes = _stacked([self.tensors.read(name) for name in names]).view(shape)
-            return weights.with_scales(self.tensors, stack_name, codes, self.recipe, inner)
+            return weights.with_scales(self.tensors, stack_name, codes, self.recipe, parameter)
 
         matrices = [self._weight(name) for name in names]
         kinds = [(matrix.scales.dtype, matrix.input_scale is None) for matrix in matrices]

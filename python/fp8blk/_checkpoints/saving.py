@@ -1,10 +1,12 @@
 """Our quantizer for transformers: it places FP8 layers at loading, and lays them out for saving."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -50,7 +52,7 @@ class _Quantizer(HfQuantizer):
         for name, layer in layers.items():
             for parameter in layer._parameters.keys() - {"bias"}:
                 state.pop(f"{name}.{parameter}", None)
-            for weight_name, weight in _weights(name, layer, matrix_names):
+            for weight_name, weight in _weights(model, name, layer, matrix_names):
                 state |= to_stored(weight_name, weight, config)
         return state, {}
 
@@ -83,7 +85,9 @@ def _config(model: Any, layers: dict[str, QuantizedLayer]) -> dict[str, Any]:
     return written_config(block_size, scale_format, is_static, architecture.left_alone(model, layers))
 
 
-def _weights(name: str, layer: Any, matrix_names: dict[str, list[str]]) -> Iterator[tuple[str, Weight]]:
+def _weights(
+    model: Any, name: str, layer: Any, matrix_names: dict[str, list[str]]
+) -> Iterator[tuple[str, Weight]]:
     if isinstance(layer, Linear):
         yield f"{name}.weight", Weight(layer.weight, layer.weight_scale_inv, layer.input_scale)
         return
@@ -94,7 +98,14 @@ def _weights(name: str, layer: Any, matrix_names: dict[str, list[str]]) -> Itera
         if stack in matrix_names:
             yield from _unstack(name, layer, weight, matrix_names[stack])
         else:
-            yield f"{name}.{stack}", weight
+            if stack == "down_proj":
+                heights = layer._block[0], layer.block_size[0]
+                scales = _expert_scales.to_height(weight.scales, layer.hidden_size, *heights)
+                weight = replace(weight, scales=scales)
+            # A checkpoint's other name for the stack is given here, so that the scales' follow it.
+            own_name = f"{name}.{stack}"
+            (stored_name,) = revert_weight_conversion(model, {own_name: weight.codes})
+            yield own_name if stored_name.endswith(stack) else stored_name, weight
 
 
 def _unstack(name: str, layer: Experts, weight: Weight, parts: list[str]) -> Iterator[tuple[str, Weight]]:

@@ -109,8 +109,9 @@ def _quantize_tensors(
         if name not in to_quantize:
             return {name: values}
         values = values.to(device)
-        weight = weights.quantize(tensors, name, values, recipe)
-        is_gate_up = values.dim() == 3 and name.endswith("gate_up_proj")
+        parameter = source.places[name].parameter
+        weight = weights.quantize(tensors, name, values, recipe, parameter)
+        is_gate_up = values.dim() == 3 and parameter == "gate_up_proj"
         height = common_height(values.shape[1] // 2, bn) if is_gate_up else bn
         report.errors[name] = _relative_error(values, weight, (height, bk))
         return {key: tensor.cpu() for key, tensor in weights.to_stored(name, weight, config).items()}

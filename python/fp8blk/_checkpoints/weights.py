@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _expectations as expect
 from .. import _scales
-from ..nn import _expert_scales
+from ..nn import Experts, _expert_scales
 from ..nn._layer import quantize_for_storage
 from .files import Tensors
 from .recipes import PER_TENSOR, Recipe
@@ -83,9 +83,9 @@ def _as_blocks(scales: Tensor, expected: tuple[int, ...]) -> Tensor:
 
 
 def with_scales(
-    tensors: Tensors, name: str, codes: Tensor, recipe: Recipe, intermediate_size: int | None = None
+    tensors: Tensors, name: str, codes: Tensor, recipe: Recipe, parameter: str = "weight"
 ) -> Weight:
-    """`intermediate_size` is given for a stack of experts, whose scales are then fitted to `nn.Experts`."""
+    """The scales of a stack are fitted to `nn.Experts`, if `parameter` is one of its weights."""
     assert recipe.block_size is not None
     if codes.dim() not in (2, 3):
         raise tensors.error(name, f"has shape {tuple(codes.shape)}, expected FP8 only in matrices")
@@ -96,11 +96,12 @@ def with_scales(
     stored = _read_scales(tensors, scale_name, expect.UNPACKED_SCALE_DTYPES)
     expected = fitted = _scales.weight_shape(codes.shape, recipe.block_size, packed=False)
     scales = _as_blocks(stored, expected)
-    if intermediate_size is not None and scales.dim() == 3:
+    if parameter in Experts._WEIGHTS and codes.dim() == scales.dim() == 3:
         bn, bk = recipe.block_size
+        intermediate_size = codes.shape[2] if parameter == "down_proj" else codes.shape[1] // 2
         block = (_expert_scales.common_height(intermediate_size, bn), bk)
         fitted = _scales.weight_shape(codes.shape, block, packed=False)
-        if name.endswith("down_proj"):
+        if parameter == "down_proj":
             scales = _expert_scales.fit_down(scales, codes.shape[1], intermediate_size, bn)
         else:
             scales = _expert_scales.fit_gate_up(scales, intermediate_size, bn)
@@ -145,9 +146,9 @@ def check_unquantized(tensors: Tensors, name: str) -> None:
             )
 
 
-def quantize(tensors: Tensors, name: str, values: Tensor, recipe: Recipe) -> Weight:
+def quantize(tensors: Tensors, name: str, values: Tensor, recipe: Recipe, parameter: str) -> Weight:
     assert recipe.block_size is not None and recipe.scale_format is not None
-    is_gate_up = values.dim() == 3 and name.endswith("gate_up_proj")
+    is_gate_up = values.dim() == 3 and parameter == "gate_up_proj"
     quantizer = _expert_scales.quantize_gate_up if is_gate_up else quantize_for_storage
     codes, scales = quantizer(values, recipe.block_size, recipe.scale_format)
     if _scales.to_float(scales, 0).isnan().any():

@@ -1,4 +1,5 @@
-// Checks and times GEMM plans, one for each line of standard input, without Python's start-up cost.
+// Checks and times GEMM plans, one for each line of standard input, at a few milliseconds each. plans.py
+// writes the lines, and fit.py reads what this prints.
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
 #include <unistd.h>
@@ -33,8 +34,9 @@ __device__ float uniform(uint64_t i) { return (mix(i + 0x9E3779B97F4A7C15) + 1.0
 template <class T>
 __global__ void fill_normal(T* values, int64_t count, float mean, float deviation) {
   for (int64_t i = blockIdx.x * 256 + threadIdx.x; i < count; i += gridDim.x * 256) {
+    const uint64_t seed = reinterpret_cast<uintptr_t>(values + i) * 2;
     values[i] =
-        T(mean + deviation * sqrtf(-2 * __logf(uniform(2 * i))) * __cosf(6.2831853f * uniform(2 * i + 1)));
+        T(mean + deviation * sqrtf(-2 * __logf(uniform(seed))) * __cosf(6.2831853f * uniform(seed + 1)));
   }
 }
 
@@ -107,7 +109,6 @@ std::istream& operator>>(std::istream& in, Case& c) {
   in >> routing >> s.batches >> s.m >> s.n >> s.k >> s.block_n >> s.block_k >> c.quantize >> c.bystanders >>
       p.variant >> p.splits >> p.cluster_rows >> p.cluster_columns >> p.band >> p.stages >> p.clusters >>
       p.single_tile >> p.prefetch_blocks >> p.stream_weights;
-  in >> p.wide_blocks >> p.run_ahead >> p.promotion >> p.trigger;  // EXPERIMENT
   s.routing = Routing(routing);
   return in;
 }
@@ -118,12 +119,11 @@ class Bench {
     CHECK(cudaStreamCreate(&stream_));
     CHECK(cudaMalloc(&verdict_, sizeof(Verdict)));
     CHECK(cudaMalloc(&rows_, 4096 * sizeof(int)));
-    CHECK(cudaMalloc(&trace_, 64 * 2048 * 8));  // EXPERIMENT
     for (cudaEvent_t& event : events_) CHECK(cudaEventCreate(&event));
   }
 
   // Prints microseconds, relative error, unwritten elements and the result's hash.
-  void measure(Case c, bool trace) {
+  void measure(Case c) {
     const double mean_rows = c.shape.m;
     route(c.shape);
     const GemmShape& s = c.shape;
@@ -135,10 +135,7 @@ class Bench {
     cudaGraph_t graph;
     cudaGraphExec_t replay;
     CHECK(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
-    for (int i = calls; i-- > 0;) {
-      sm90::g_trace = trace && i < 64 ? trace_ + i * 2048 : nullptr;  // EXPERIMENT
-      run(c, params(s, i % copies));
-    }
+    for (int i = calls; i-- > 0;) run(c, params(s, i % copies));
     CHECK(cudaStreamEndCapture(stream_, &graph));
     CHECK(cudaGraphInstantiate(&replay, graph));
 
@@ -164,22 +161,8 @@ class Bench {
     std::sort(milliseconds, milliseconds + kRounds);
     std::printf("%.3f %.2e %u %u", 1e3 * milliseconds[kRounds / 2] / calls,
                 std::sqrt(verdict.squared_error / verdict.squared_value), verdict.unwritten, verdict.hash);
-    if (trace) {  // EXPERIMENT
-      std::vector<unsigned long long> t(64 * 2048);
-      CHECK(cudaMemcpy(t.data(), trace_, t.size() * 8, cudaMemcpyDeviceToHost));
-      const int ctas = c.plan.clusters * c.plan.cluster_size(), at = std::min(calls - 2, 3);
-      unsigned long long zero = 0;
-      for (int b = 0; b < ctas; ++b) zero = std::max(zero, t[(at + 1) * 2048 + b * 8 + 5]);
-      for (int m = 0; m < 6; ++m) {
-        std::vector<long long> v;
-        for (int b = 0; b < ctas; ++b) v.push_back(t[at * 2048 + b * 8 + m] - zero);
-        std::sort(v.begin(), v.end());
-        std::printf(" | %lld %lld %lld", v[0], v[ctas / 2], v[ctas - 1]);
-      }
-      std::vector<int> per(256);
-      for (int b = 0; b < ctas; ++b) per[t[at * 2048 + b * 8 + 7] & 255]++;
-      std::printf(" | doubled %d", int(std::count_if(per.begin(), per.end(), [](int n) { return n > 1; })));
-    }
+    // Lets the GPU cool, or its power limit would slow the later cases.
+    if (rough > 20) usleep(1e3 * milliseconds[0] * kRounds * 2);
     CHECK(cudaGraphExecDestroy(replay));
     CHECK(cudaGraphDestroy(graph));
   }
@@ -217,14 +200,19 @@ class Bench {
 
   void quantize(const GemmParams& p) const {
     const GemmShape& s = p.shape;
-    launch_quantize(
-        {{1, s.m, s.k, 1, s.block_k}, tokens(s), p.a, p.a_scales, ScaleFormat::kFloat32, kDefaultEps},
-        stream_);
+    launch_quantize({{1, s.m, s.k, 1, s.block_k},
+                     tokens(s),
+                     p.a,
+                     p.a_scales,
+                     ScaleFormat::kFloat32,
+                     kDefaultEps,
+                     /*before_gemm=*/true},
+                    stream_);
   }
 
   void run(const Case& c, GemmParams p) const {
     if (c.bystanders) bystander<<<1, 32, 0, stream_>>>();
-    if (sm90::kVariants[c.plan.variant].quantizes) {
+    if (sm90::kVariants[c.plan.variant].quantizes()) {
       p.a = tokens(p.shape);
     } else if (c.quantize) {
       quantize(p);
@@ -240,14 +228,13 @@ class Bench {
   char* out_ = normal_values<__nv_bfloat16>(kOutValues, 0, 1);
   int* rows_;
   Verdict* verdict_;
-  unsigned long long* trace_;
   cudaStream_t stream_;
   cudaEvent_t events_[kRounds + 1];
 };
 
 }  // namespace
 
-int main(int argc, char**) {
+int main() {
   Bench bench;
   std::printf("clusters");
   for (const int clusters : sm90::capacity_of(0).clusters) std::printf(" %d", clusters);
@@ -256,7 +243,7 @@ int main(int argc, char**) {
     std::istringstream(line) >> c;
     std::printf("%s : ", line.c_str());
     std::fflush(stdout);
-    alarm(5);  // a deadlocked kernel ends the program, with its line the last one printed
-    bench.measure(c, argc > 1);
+    alarm(2);  // a deadlocked kernel ends the program, with its line the last one printed
+    bench.measure(c);
   }
 }

@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "gemm/plan.h"
+#include "gemm/cost_model.h"
 
 namespace py = pybind11;
 using namespace fp8blk;
@@ -12,9 +12,7 @@ using namespace fp8blk::sm90;
 
 namespace {
 
-using Clusters = std::array<int, kMaxCluster + 1>;
-
-Capacity to_capacity(const Clusters& clusters) { return std::bit_cast<Capacity>(clusters); }
+using Constants = std::array<double, sizeof(CostConstants) / sizeof(double)>;
 
 // Every tile that the kernel's CTAs get, as (batch, row, row_end, column), found as the scheduler warp
 // finds them: from the start of a span of batches.
@@ -47,12 +45,11 @@ PYBIND11_MODULE(fp8blk_host, module) {
   py::class_<Variant>(module, "Variant")
       .def_readonly("tokens", &Variant::tokens)
       .def_readonly("weights", &Variant::weights)
-      .def_readonly("swapped", &Variant::swapped)
+      .def_property_readonly("swapped", &Variant::swapped)
       .def_readonly("math_groups", &Variant::math_groups)
-      .def_readonly("parts", &Variant::parts)
-      .def_readonly("quantizes", &Variant::quantizes)
-      .def_property_readonly("weights_per_scale", &Variant::weights_per_scale)
-      .def_property_readonly("scale_warps", &Variant::scale_warps);
+      .def_property_readonly("parts", &Variant::parts)
+      .def_property_readonly("quantizes", &Variant::quantizes)
+      .def_property_readonly("weights_per_scale", &Variant::weights_per_scale);
   module.attr("variants") = std::vector<Variant>(std::begin(kVariants), std::end(kVariants));
 
   py::class_<Plan>(module, "Plan")
@@ -66,9 +63,8 @@ PYBIND11_MODULE(fp8blk_host, module) {
       .def_readonly("single_tile", &Plan::single_tile)
       .def_readonly("prefetch_blocks", &Plan::prefetch_blocks)
       .def_readonly("stream_weights", &Plan::stream_weights)
-      .def_property_readonly("shared_bytes", [](const Plan& plan) {
-        return shared_layout(kVariants[plan.variant], plan.stages, plan.single_tile).total;
-      });
+      .def("__repr__", describe)
+      .def_property_readonly("shared_bytes", [](const Plan& plan) { return plan.layout().total; });
 
   py::class_<PlanRequest>(module, "Request")
       .def(py::init([](int m, int n, int k, int batches, Routing routing, std::optional<int> expected_m,
@@ -83,22 +79,25 @@ PYBIND11_MODULE(fp8blk_host, module) {
            "m"_a, "n"_a, "k"_a, "batches"_a = 1, "routing"_a = Routing::kDense, "expected_m"_a = py::none(),
            "block_size"_a = std::array{128, 128}, "can_quantize"_a = false, "batch_invariant"_a = false,
            "num_sms"_a = 0)
-      .def("candidates",
-           [](const PlanRequest& request, const Clusters& clusters) {
-             return candidate_plans(request, to_capacity(clusters));
-           })
-      .def("choose", [](const PlanRequest& request,
-                        const Clusters& clusters) { return choose_plan(request, to_capacity(clusters)); })
-      .def("estimate",
-           [](const PlanRequest& request, const Plan& plan, const Clusters& clusters) {
-             return estimate_microseconds(request, plan, to_capacity(clusters));
-           })
+      .def("candidates", [](const PlanRequest& request) { return candidate_plans(request, kH100Capacity); })
+      .def("choose", [](const PlanRequest& request) { return choose_plan(request, kH100Capacity); })
+      .def("estimate", [](const PlanRequest& request,
+                          const Plan& plan) { return estimate_microseconds(request, plan, kH100Capacity); })
       .def("tiles", [](const PlanRequest& request, const Plan& plan, std::vector<int> rows) {
         return scheduled_tiles(request.shape, plan, std::move(rows));
       });
 
-  module.def("split_blocks", [](int k_blocks, int splits, int rank) {
-    const BlockRange range = split_blocks(k_blocks, splits, rank);
-    return std::pair{range.begin, range.end};
+  // For fitting: the constants as a flat list, and many estimates in one call.
+  module.attr("cost_constants") = std::bit_cast<Constants>(kCostConstants);
+  module.def("estimator", [](std::vector<std::pair<PlanRequest, Plan>> cases) {
+    return py::cpp_function([cases = std::move(cases)](const Constants& flat) {
+      const auto constants = std::bit_cast<CostConstants>(flat);
+      std::vector<double> estimates;
+      for (const auto& [request, plan] : cases)
+        estimates.push_back(estimate_microseconds(request, plan, kH100Capacity, constants));
+      return estimates;
+    });
   });
+  module.def("divide", [](uint32_t value, uint32_t divisor) { return Divisor(divisor).divide(value); });
+  module.def("split_point", split_point);
 }

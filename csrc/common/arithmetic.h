@@ -1,6 +1,7 @@
 // Integer arithmetic shared by host and device code.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -36,5 +37,20 @@ template <class T>
 FP8BLK_HOST_DEVICE constexpr T clamped(T value, T low, T high) {
   return least(greatest(value, low), high);
 }
+
+// Division by a number that is known before the launch, as one multiplication. Exact for values under 2^31.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(uint32_t divisor)
+      : shift_(std::bit_width(divisor - 1)), multiplier_(ceil_div(uint64_t{1} << (31 + shift_), divisor)) {}
+
+  FP8BLK_HOST_DEVICE uint32_t divide(uint32_t value) const {
+    return uint32_t(uint64_t{2 * value} * multiplier_ >> 32) >> shift_;
+  }
+
+ private:
+  uint32_t shift_, multiplier_;
+};
 
 }  // namespace fp8blk

@@ -33,7 +33,7 @@ struct GemmParams {
   View w;         // aligned rows of codes
   View w_scales;  // a row for each block of weight rows
   View bias;      // optional
-  View out;       // contiguous, from a 16-byte boundary
+  View out;       // dense rows, aligned as far as n allows
   View rows;      // int32, unless routing is dense
   ScaleFormat scale_format = ScaleFormat::kFloat32;  // for when the kernel quantizes
 };

@@ -1,20 +1,22 @@
 #include "gemm/plan.h"
 
 #include <algorithm>
-#include <cmath>
+
+#include "gemm/cost_model.h"
 
 namespace fp8blk::sm90 {
 namespace {
 
-constexpr int64_t kPrefetchBytes = 12 << 20;  // well inside one L2 partition
+constexpr int kMaxBandRows = 4096;
 
 bool serves(const Variant& variant, const PlanRequest& request) {
   const GemmShape& shape = request.shape;
   const bool fine_groups = shape.block_k % kBlockK != 0 && shape.block_k < shape.k;
-  if ((variant.parts > 1) != fine_groups) return false;
-  const bool fusable =
-      request.can_quantize && shape.batches == 1 && shape.k % 16 == 0 && shape.block_k == kBlockK;
-  if (variant.quantizes && (!fusable || shape.m > variant.tokens)) return false;
+  if (variant.kind == Kind::kRowScales && (shape.block_n % kSlabRows == 0 || shape.block_n >= shape.n))
+    return false;
+  if ((variant.parts() > 1) != fine_groups) return false;
+  const bool fusable = request.can_quantize && shape.batches == 1 && shape.block_k == kBlockK;
+  if (variant.quantizes() && (!fusable || shape.m > variant.tokens)) return false;
   return shape.block_n >= shape.n || shape.block_n % variant.weights_per_scale() == 0;
 }
 
@@ -40,15 +42,15 @@ bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, 
   if (plan.clusters == 0 || (plan.splits > 1 && !plan.single_tile)) return false;
 
   plan.stages = kMaxStages;
-  while (shared_layout(variant, plan.stages, plan.single_tile).total > shared_bytes) {
-    if (--plan.stages < std::max(3, variant.scale_warps())) return false;
+  while (plan.layout().total > shared_bytes) {
+    if (--plan.stages < 3) return false;
   }
-  if (plan.splits > 1 && partial_sum_bytes(variant, plan.splits) > plan.stages * variant.code_bytes())
-    return false;
 
   const int unit_rows = variant.tokens * plan.cluster_rows;
-  plan.band = std::max(1, 2048 / unit_rows);
-  plan.stream_weights = request.expected_m <= unit_rows;
+  // The smaller operand stays in L2 while the other passes once.
+  const bool weights_stay = shape.n < request.expected_m && int64_t{shape.n} * shape.k <= kPrefetchBytes;
+  plan.band = weights_stay ? 1 : ceil_div(std::min(shape.m, kMaxBandRows), unit_rows);
+  plan.stream_weights = request.expected_m <= unit_rows || plan.single_tile;
   if (shape.routing == Routing::kDense) {
     const int64_t readers =
         std::min<int64_t>(ceil_div(shape.n, variant.weights) * int64_t{shape.batches} * plan.splits,
@@ -83,25 +85,6 @@ std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& ca
     if (two_down && two_across) consider({.variant = index, .cluster_rows = 2, .cluster_columns = 2});
   }
   return plans;
-}
-
-double estimate_microseconds(const PlanRequest& request, const Plan& plan, const Capacity&) {
-  const GemmShape& shape = request.shape;
-  const Variant& v = kVariants[plan.variant];
-  const bool shares = shared_layout(v, plan.stages, plan.single_tile).total <= kHalfSmBytes;
-  const double units = double(request.expected_batches) *
-                       ceil_div(request.expected_m, v.tokens * plan.cluster_rows) *
-                       ceil_div(shape.n, v.weights * plan.cluster_columns);
-  const double waves = std::ceil(units / plan.clusters), blocks = ceil_div(shape.k_blocks(), plan.splits);
-  const double loaded =
-      (double(v.tokens) / plan.cluster_columns + double(v.weights) / plan.cluster_rows) * kBlockK;
-  const double mma = v.tokens * v.weights / 32.0 * (v.swapped ? 1.4 : v.math_groups == 1 ? 1.25 : 1.05);
-  const double cycles = std::max({150.0, mma, loaded / 40, v.code_bytes() / 56.0});
-  const double chain =
-      waves * (blocks * cycles + 300) / 1700 + (plan.splits > 1 ? 0.4 + v.tokens * v.weights / 12000.0 : 0);
-  const double memory = double(request.expected_batches) * shape.n * shape.k / 3e6;
-  const double quantizer = request.can_quantize && !v.quantizes ? 1.2 : 0;
-  return std::pow(std::pow(chain + 1.5 + quantizer, 3) + std::pow(memory, 3), 1 / 3.0) + (shares ? 0 : 1.0);
 }
 
 Plan choose_plan(const PlanRequest& request, const Capacity& capacity) {

@@ -1,6 +1,7 @@
 // The choice of a kernel variant and of how to launch it. Plain C++.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "gemm/sm90_variants.h"
@@ -8,7 +9,7 @@
 
 namespace fp8blk::sm90 {
 
-constexpr int kMaxCluster = 8;
+constexpr int64_t kPrefetchBytes = 20 << 20;  // inside one L2 partition
 
 struct Plan {
   int variant = 0;
@@ -20,10 +21,11 @@ struct Plan {
   bool single_tile = false;     // no CTA gets a second tile
   int prefetch_blocks = 0;      // K blocks of weights that a CTA pulls into L2 while the previous kernel runs
   bool stream_weights = false;  // each weight is read once: L2 should drop it first
-  // EXPERIMENT
-  int wide_blocks = 4, run_ahead = 0, promotion = 256, trigger = 0;
 
   constexpr int cluster_size() const { return splits * cluster_rows * cluster_columns; }
+  constexpr SharedLayout layout() const {
+    return shared_layout(kVariants[variant], stages, splits, single_tile);
+  }
   constexpr TileGrid grid() const {
     return {kVariants[variant].tokens, kVariants[variant].weights, cluster_rows, cluster_columns, band};
   }
@@ -33,6 +35,9 @@ struct Plan {
 struct Capacity {
   int clusters[kMaxCluster + 1];
 };
+
+// An H100 SXM's, for planning without one.
+constexpr Capacity kH100Capacity{{0, 132, 66, 39, 30, 22, 17, 15, 15}};
 
 struct PlanRequest {
   GemmShape shape;
@@ -48,8 +53,9 @@ struct PlanRequest {
 // Every plan that computes the request correctly and is worth a look.
 std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& capacity);
 
-double estimate_microseconds(const PlanRequest& request, const Plan& plan, const Capacity& capacity);
-
+// The candidate that the cost model expects to be fastest.
 Plan choose_plan(const PlanRequest& request, const Capacity& capacity);
+
+std::string describe(const Plan& plan);
 
 }  // namespace fp8blk::sm90

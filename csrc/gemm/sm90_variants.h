@@ -1,6 +1,7 @@
 // The compiled forms of the sm90 kernel, and the shared memory that each needs.
 #pragma once
 
+#include <bit>
 #include <numeric>
 
 #include "gemm/params.h"
@@ -8,98 +9,118 @@
 namespace fp8blk::sm90 {
 
 constexpr int kSlabRows = 64;  // rows of one wgmma
+constexpr int kMaxCluster = 8;
 constexpr int kMaxStages = 16;
 constexpr int kTileSlots = 4;  // tiles that the scheduler may run ahead
-constexpr int kBarrierBytes = 512;
+constexpr int kChunkSlots = 3;
+constexpr int kControlBytes = 1024;  // barriers and tile slots; keeps the stages aligned for the swizzle
 constexpr int kWholeSmBytes = 227 * 1024;
 constexpr int kHalfSmBytes = 112 * 1024;  // two such CTAs and a quantizer's fit an SM
 
-struct Variant {
-  int tokens, weights;  // the tile: rows of `a` by rows of `w`
-  // Weights fill wgmma's 64-row side and tokens its narrow one. Every weight row then has its own scale.
-  bool swapped;
-  int math_groups;  // warpgroups that multiply
-  int in_flight;    // wgmma batches that run while an earlier one is promoted, plus that one
-  int unroll;       // K blocks between two drains of the tensor cores
-  int math_registers, feed_registers;
-  int parts = 1;           // scale groups in a K block: 1 or 4
-  bool quantizes = false;  // takes bf16 or fp16 tokens
+// What a variant is for.
+enum class Kind {
+  kWide,        // tokens fill wgmma's 64-row side
+  kSwapped,     // weights do, and the tokens can be few; so in all the kinds below
+  kQuantizing,  // takes bf16 or fp16 tokens
+  kRowScales,   // every weight row may have its own scale
+  kFineGroups,  // and so may every 32 values of K
+};
 
-  constexpr int mma_rows() const { return swapped ? weights : tokens; }
-  constexpr int mma_columns() const { return swapped ? tokens : weights; }
-  constexpr int feed_groups() const { return quantizes ? 2 : 1; }
+struct Variant {
+  Kind kind;
+  int tokens, weights;  // the tile: rows of `a` by rows of `w`
+  int math_groups;      // warpgroups that multiply
+  int buffers;  // partial sums that a warpgroup holds; with two, one is promoted under the other's wgmma
+  int math_registers, feed_registers;
+
+  constexpr bool swapped() const { return kind != Kind::kWide; }
+  constexpr bool quantizes() const { return kind == Kind::kQuantizing; }
+  constexpr int parts() const { return kind == Kind::kFineGroups ? 4 : 1; }  // promotions in a K block
+  constexpr int mma_rows() const { return swapped() ? weights : tokens; }
+  constexpr int mma_columns() const { return swapped() ? tokens : weights; }
+  constexpr int feed_groups() const { return quantizes() ? 2 : 1; }
   constexpr int threads() const { return 128 * (math_groups + feed_groups()); }
-  constexpr int scale_warps() const { return 4 * feed_groups() - 2; }
   constexpr int launch_registers() const {
     return (math_groups * math_registers + feed_groups() * feed_registers) / (math_groups + feed_groups());
   }
   constexpr bool can_share_sm() const { return launch_registers() * threads() <= 32768; }
 
-  constexpr int weights_per_scale() const { return swapped ? 1 : std::gcd(weights, 128); }
+  constexpr int weights_per_scale() const {
+    return kind >= Kind::kRowScales ? 1 : swapped() ? kSlabRows : std::gcd(weights, 128);
+  }
   constexpr int weight_scales() const { return weights / weights_per_scale(); }
-  constexpr int scales_per_part() const { return tokens + round_up(weight_scales(), 4); }
-  constexpr int code_bytes() const { return (tokens + weights) * kBlockK; }
-  constexpr int scale_bytes() const { return parts * scales_per_part() * 4; }
+  constexpr int weight_scale_slots() const { return std::bit_ceil(unsigned(weight_scales())); }
+  constexpr int chunk_blocks() const { return (tokens >= 128 || kind >= Kind::kRowScales ? 4 : 8) / parts(); }
+  constexpr int chunk_floats() const {
+    return round_up(chunk_blocks() * parts() * (tokens + weight_scale_slots()), 4);
+  }
+  // The padding keeps a warp's stores in different banks.
+  constexpr int outbox_pitch() const { return weights + (swapped() ? 4 : 8); }
+  constexpr int token_bytes() const { return tokens * kBlockK * (quantizes() ? 2 : 1); }
+  constexpr int code_bytes() const { return token_bytes() + weights * kBlockK; }
   constexpr int staging_bytes() const { return tokens * weights * 2; }
 };
 
 // clang-format off
 constexpr Variant kVariants[] = {
-    // tokens weights swapped groups in_flight unroll registers parts quantizes
-    { 16,  64, true,  1, 2, 4,  80, 80},
-    { 16, 128, true,  1, 4, 2,  96, 96},
-    { 32,  64, true,  1, 2, 4,  96, 96},
-    { 32, 128, true,  1, 2, 2, 136, 72},
-    { 64,  64, true,  1, 2, 4, 160, 48},
-    { 64, 128, true,  2, 1, 1, 96, 48},
-    {128, 128, true,  2, 1, 1, 216, 72},
-    { 16,  64, true,  1, 2, 4,  80, 80, 1, true},
-    { 16, 128, true,  1, 2, 2,  80, 80, 1, true},
-    { 16,  64, true,  1, 4, 1,  96, 96, 4},
-    { 64, 128, true,  2, 2, 1, 200, 104, 4},
-    { 64,  32, false, 1, 2, 4,  96, 96},
-    { 64,  64, false, 1, 2, 4, 144, 64},
-    { 64, 128, false, 1, 1, 2, 160, 48},
-    {128,  32, false, 1, 2, 2, 128, 80},
-    {128,  64, false, 1, 2, 2, 160, 48},
-    {128,  64, false, 2, 2, 4, 168, 168},
-    {128,  96, false, 2, 2, 4, 216, 72},
-    {128, 112, false, 2, 2, 4, 224, 56},
-    {128, 128, false, 2, 2, 4, 224, 56},
-    {128, 128, false, 2, 1, 2, 168, 168},
-    {128, 144, false, 2, 1, 2, 216, 72},
-    {128, 160, false, 2, 1, 2, 216, 72},
-    {128, 176, false, 2, 1, 2, 224, 56},
-    {128, 192, false, 2, 1, 2, 232, 40},
-    {256,  64, false, 2, 2, 2, 216, 72},
-    {256, 112, false, 2, 1, 1, 224, 56},
-    {256, 128, false, 2, 1, 1, 232, 40},
-    {192, 128, false, 3, 1, 1, 160, 32},
+    // kind          tokens weights groups buffers registers
+    {Kind::kSwapped,     16,  64, 1, 2,  80,  80},
+    {Kind::kSwapped,     16, 128, 1, 2,  96,  96},
+    {Kind::kSwapped,     32,  64, 1, 2,  96,  96},
+    {Kind::kSwapped,     32, 128, 1, 2, 136,  72},
+    {Kind::kQuantizing,  16,  64, 1, 2,  80,  80},
+    {Kind::kQuantizing,  16, 128, 1, 2,  80,  80},
+    {Kind::kRowScales,   16,  64, 1, 2,  80,  80},
+    {Kind::kRowScales,   64, 128, 2, 1, 168, 168},
+    {Kind::kRowScales,  128, 128, 2, 1, 216,  72},
+    {Kind::kFineGroups,  16,  64, 1, 2,  96,  96},
+    {Kind::kFineGroups,  64, 128, 2, 2, 168, 168},
+    {Kind::kWide,        64,  32, 1, 2,  96,  96},
+    {Kind::kWide,        64,  48, 1, 2, 144,  64},
+    {Kind::kWide,        64,  64, 1, 2, 144,  64},
+    {Kind::kWide,        64,  96, 1, 1, 160,  48},
+    {Kind::kWide,        64, 128, 1, 1, 160,  48},
+    {Kind::kWide,       128,  64, 2, 1,  96,  48},
+    {Kind::kWide,       128,  64, 2, 2, 168, 168},
+    {Kind::kWide,       128,  80, 2, 2, 168, 168},
+    {Kind::kWide,       128,  96, 2, 2, 216,  72},
+    {Kind::kWide,       128, 112, 2, 2, 224,  56},
+    {Kind::kWide,       128, 128, 2, 2, 224,  56},
+    {Kind::kWide,       128, 128, 2, 1, 168, 168},
+    {Kind::kWide,       128, 144, 2, 1, 216,  72},
+    {Kind::kWide,       128, 160, 2, 1, 216,  72},
+    {Kind::kWide,       128, 192, 2, 1, 224,  56},
+    {Kind::kWide,       256, 112, 2, 1, 224,  56},
+    {Kind::kWide,       256, 128, 2, 1, 224,  56},
 };
 // clang-format on
 
 constexpr int kVariantCount = sizeof(kVariants) / sizeof(Variant);
 
-// Byte offsets; the stages' codes come first.
-struct SharedLayout {
-  int staging, scales, bias, barriers, total;
-};
+constexpr int kMaxOwnMailBytes = 20 * 1024;
 
-// A CTA with a single tile is done with its stages by the epilogue, and stages its output in them.
-constexpr SharedLayout shared_layout(const Variant& variant, int stages, bool single_tile) {
-  const int codes = stages * variant.code_bytes();
-  const int staging = single_tile ? 0 : codes;
-  const int scales = greatest(codes, staging + variant.staging_bytes());
-  const int bias = scales + stages * variant.scale_bytes();
-  const int barriers = bias + kTileSlots * variant.weights * 4;
-  return {staging, scales, bias, barriers, barriers + kBarrierBytes};
+// The outbox and the inbox of a CTA that shares its tile's K.
+constexpr int mail_bytes(const Variant& variant) {
+  return 2 * variant.tokens * variant.outbox_pitch() * 4 + kMaxCluster * 16;
 }
 
-constexpr int kFragmentBytes = 16 * 8 * 4;  // a warp's 16 x 8 piece of the accumulator
+// Byte offsets from the first stage, which follows the control block.
+struct SharedLayout {
+  int staging;  // the output on its way out, or the mail; 0 when it reuses the stages
+  int scales, made_scales, bias;
+  int total;  // with the control block
+};
 
-// What a CTA receives, into its stages, when `splits` CTAs share a tile.
-constexpr int partial_sum_bytes(const Variant& variant, int splits) {
-  return ceil_div(variant.tokens * variant.weights * 4 / kFragmentBytes, splits) * splits * kFragmentBytes;
+// A CTA with a single tile is done with its stages by the epilogue. Reusing them for mail costs a
+// cluster-wide barrier, so small mail gets its own room.
+constexpr SharedLayout shared_layout(const Variant& variant, int stages, int splits, bool single_tile) {
+  const int codes = stages * variant.code_bytes();
+  const int staged = splits > 1 ? mail_bytes(variant) : variant.staging_bytes();
+  const int staging = single_tile && (splits == 1 || staged > kMaxOwnMailBytes) ? 0 : codes;
+  const int scales = greatest(codes, staging + staged);
+  const int made_scales = scales + kChunkSlots * variant.chunk_floats() * 4;
+  const int bias = made_scales + (variant.quantizes() ? stages * variant.tokens * 4 : 0);
+  return {staging, scales, made_scales, bias, kControlBytes + bias + kTileSlots * variant.weights * 4};
 }
 
 }  // namespace fp8blk::sm90

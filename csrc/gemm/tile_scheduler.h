@@ -37,7 +37,10 @@ class TileScheduler {
         rows_stride_(rows.column_stride),
         m_(shape.m),
         units_across_(ceil_div(shape.n, grid.tile_columns * grid.cluster_columns)),
-        routing_(shape.routing) {}
+        routing_(shape.routing),
+        unit_rows_(grid.tile_rows * grid.cluster_rows),
+        units_in_band_(grid.band * units_across_),
+        band_(grid.band) {}
 
   // Counts come from GPU memory unchecked, so they are clamped to the matrix.
   FP8BLK_HOST_DEVICE RowRange rows_of(int batch) const {
@@ -59,18 +62,18 @@ class TileScheduler {
       index -= units_in(rows);
       rows = rows_of(++batch);
     }
-    const unsigned unit = index, units_in_band = grid_.band * units_across_;
-    const unsigned band_top = unit / units_in_band * grid_.band, within = unit % units_in_band;
+    const unsigned unit = index, band_top = units_in_band_.divide(unit) * grid_.band,
+                   within = unit - band_top * units_across_;
     const unsigned height = least<unsigned>(grid_.band, units_down(rows) - band_top);
-    const int down = (band_top + within % height) * grid_.cluster_rows + rank_down(rank);
-    const int across = within / height * grid_.cluster_columns + rank_across(rank);
+    const unsigned column = height == unsigned(grid_.band) ? band_.divide(within) : within / height;
+    const int down = (band_top + within - column * height) * grid_.cluster_rows + rank_down(rank);
+    const int across = column * grid_.cluster_columns + rank_across(rank);
     return {batch, rows.begin + down * grid_.tile_rows, rows.end, across * grid_.tile_columns};
   }
 
   // A cluster's sides are 1 or 2.
   FP8BLK_HOST_DEVICE int rank_down(int rank) const { return rank & (grid_.cluster_rows - 1); }
   FP8BLK_HOST_DEVICE int rank_across(int rank) const { return rank >> (grid_.cluster_rows - 1); }
-  FP8BLK_HOST_DEVICE const TileGrid& grid() const { return grid_; }
 
  private:
   FP8BLK_HOST_DEVICE int read_rows(int batch) const {
@@ -78,7 +81,7 @@ class TileScheduler {
   }
 
   FP8BLK_HOST_DEVICE unsigned units_down(RowRange rows) const {
-    return ceil_div(unsigned(rows.end - rows.begin), unsigned(grid_.tile_rows * grid_.cluster_rows));
+    return unit_rows_.divide(rows.end - rows.begin + grid_.tile_rows * grid_.cluster_rows - 1);
   }
 
   FP8BLK_HOST_DEVICE int64_t units_in(RowRange rows) const {
@@ -91,15 +94,14 @@ class TileScheduler {
   int m_;
   int units_across_;
   Routing routing_;
+  Divisor unit_rows_, units_in_band_, band_;  // a CTA's first tile is on the critical path
 };
 
 struct BlockRange {
   int begin, end;
 };
 
-// The K blocks of one of the `splits` CTAs that share a tile.
-FP8BLK_HOST_DEVICE BlockRange split_blocks(int k_blocks, int splits, int rank) {
-  return {int(unsigned(k_blocks * rank) / splits), int(unsigned(k_blocks * (rank + 1)) / splits)};
-}
+// The first K block of one of the `splits` CTAs that share a tile.
+constexpr int split_point(int k_blocks, int splits, int rank) { return k_blocks * rank / splits; }
 
 }  // namespace fp8blk

@@ -10,9 +10,9 @@ template <Element kElement>
 __global__ void __launch_bounds__(kStripThreads, 4)
     quantize_to_slots(const __grid_constant__ Slots slots, const __grid_constant__ QuantizeParams params,
                       int strips) {
-  let_next_kernel_start();
-  for_each_strip(0, slots.tokens, strips, [&](const StripPlace& place) {
-    wait_for_previous_kernel();
+  const auto rows_of = [&](int64_t) { return params.shape.rows; };
+  for_each_strip<false>(1, strips, rows_of, [&](const StripPlace& place) {
+    begin_quantizing(params);
     Strip values;
     load_strip<kElement>(params.x, place, params.shape.columns).widen(values);
     const QuantizedStrip strip = quantize_strip(params, values);

@@ -97,15 +97,17 @@ View Call::view(const Tensor& tensor, int row_dims) {
 View Call::codes_for_tma(const Tensor& codes) {
   const View view = *codes.view();
   const bool rows_overlap = codes.size(-2) > 1 && view.row_stride < codes.size(-1);
-  const bool batches_repeat = codes.dim() > 2 && codes.size(0) > 1 && view.batch_stride == 0;
-  return view.has_aligned_rows(1) && !rows_overlap && !batches_repeat ? view : copy(codes, 1, 16);
+  const bool batches_overlap = codes.dim() > 2 && codes.size(0) > 1 && view.batch_stride < codes.size(-1);
+  return view.has_aligned_rows(1) && !rows_overlap && !batches_overlap ? view : copy(codes, 1, 16);
 }
 
 View Call::scales(const Tensor& scales, int64_t block_rows) {
   const bool packed = scales.dtype().is(Element::kInt32);
   const int64_t row_step = packed && block_rows > 1 && block_rows < scales.size(-2) ? block_rows : 1;
   View result = view(scales);
-  if ((result.row_stride * row_step | result.column_stride) > UINT32_MAX) result = copy(scales, 1, 1);
+  // bmm steps along a_scales' first dimension as others do along rows.
+  if ((result.row_stride * row_step | result.column_stride | result.batch_stride) > UINT32_MAX)
+    result = copy(scales, 1, 1);
   result.row_stride *= row_step;
   if (packed) result.element = Element::kPackedExponents;
   return result;

@@ -10,6 +10,8 @@ namespace fp8blk::ops {
 
 class Call {
  public:
+  explicit Call(int device = -1) : device_(device) {}
+
   // Every tensor argument passes here, and must be on the same GPU.
   void meet(const Tensor& tensor);
 

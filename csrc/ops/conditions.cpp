@@ -44,8 +44,8 @@ void require_weight_scales(const Tensor& scales, const Tensor& codes, BlockSize 
           (scales.dtype().is(Element::kInt32) ? codes.size(-2) : block.rows.count(codes.size(-2))));
 }
 
-void require_weight(const Tensor& w, const Tensor& scales, int dims, const Tensor& x, BlockSize block) {
-  require(w.dtype().is(Element::kCode) && w.dim() == dims && w.size(-1) == x.size(-1));
+void require_weight(const Tensor& w, const Tensor& scales, const Tensor& x, BlockSize block) {
+  require(w.dtype().is(Element::kCode) && w.size(-1) == x.size(-1));
   require_weight_scales(scales, w, block);
 }
 

@@ -44,8 +44,8 @@ void require_shape(const Tensor& tensor, Sizes expected);
 void require_activation_scales(const Tensor& scales, const Tensor& codes, BlockSide group);
 void require_weight_scales(const Tensor& scales, const Tensor& codes, BlockSize block);
 
-// A weight of `dims` dimensions whose rows are as long as those of `x`, with its scales.
-void require_weight(const Tensor& w, const Tensor& scales, int dims, const Tensor& x, BlockSize block);
+// A weight, or a stack of them, whose rows are as long as those of `x`, with its scales.
+void require_weight(const Tensor& w, const Tensor& scales, const Tensor& x, BlockSize block);
 
 void require_per_expert(const Tensor& counts, const Tensor& owner);
 ScaleFormat parse_scale_format(std::string_view name);

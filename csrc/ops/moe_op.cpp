@@ -23,15 +23,15 @@ QuantizeParams prepare(Call& call, Product& product, const View& offsets, const 
   params.out = call.temporary(shape.m, shape.n, x.element, /*dense=*/true);
   params.rows = offsets;
   product.expect(shape.m, ceil_div(shape.m, shape.batches));
-  return {blocks, x, params.a, params.a_scales, ScaleFormat::kFloat32, kDefaultEps};
+  return {blocks, x, params.a, params.a_scales, ScaleFormat::kFloat32, kDefaultEps, /*before_gemm=*/true};
 }
 
 Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_scales, const Tensor& w2,
            const Tensor& w2_scales, const Tensor& topk_ids, const Tensor& topk_weights, BlockSize block,
            std::string_view activation, double routed_scaling_factor, bool weight_on_input, bool combine,
            Options options) {
-  require(x.dtype().is_float() && x.dim() == 2);
-  require_weight(w13, w13_scales, 3, x, block);
+  require(x.dtype().is_float() && x.dim() == 2 && w13.dim() == 3);
+  require_weight(w13, w13_scales, x, block);
   require(w13.size(1) % 2 == 0 && w2.dtype().is(Element::kCode));
   require_shape(w2, std::array{w13.size(0), w13.size(2), w13.size(1) / 2});
   require_weight_scales(w2_scales, w2, block);

@@ -11,26 +11,21 @@
 namespace fp8blk::ops {
 namespace {
 
-constexpr int64_t kMaxCutGroup = 1 << 10;  // up to here ScaleGroups is exact for every K
-
 std::string show(BlockSize block) {
   return "(" + std::to_string(block.rows.given()) + ", " + std::to_string(block.columns.given()) + ")";
 }
 
-void require_kernel_for(Routing routing, BlockSize block, int64_t k, Backend backend) {
+void require_kernel_for(Sizes weight, BlockSize block, Backend backend) {
   const int64_t bn = block.rows.given(), bk = block.columns.given();
   if (bk != -1 && bk % 32 != 0) {
     throw std::runtime_error("block_size is " + show(block) +
                              ", expected a bk of -1 or a multiple of 32 on CUDA, " +
                              "where the tensor cores sum 32 values at once; quantize with such a block_size");
   }
-  if (bk > kMaxCutGroup && bk < k && bk * k > kMaxCutGroup * kMaxDimension) {
-    throw std::runtime_error("block_size is " + show(block) +
-                             ", expected bk * K of at most 2**40 on CUDA; use narrower blocks");
-  }
   if (backend != Backend::kCutlass) return;
-  if (routing != Routing::kDense) {
-    throw std::runtime_error("backend is 'cutlass', which has only gemm and linear; use backend='auto'");
+  if (weight.size() != 2) {
+    throw std::runtime_error(
+        "backend is 'cutlass', which has only gemm and linear with one weight; use backend='auto'");
   }
   if (bk != 128 || (bn != 128 && bn != 1)) {
     throw std::runtime_error("block_size is " + show(block) +
@@ -60,15 +55,22 @@ const sm90::Plan& remembered_plan(const sm90::PlanRequest& request, int device) 
 
 }  // namespace
 
+GemmShape product_shape(Routing routing, int64_t m, Sizes weight, BlockSize block, Backend backend) {
+  require_kernel_for(weight, block, backend);
+  const int n = dimension(weight[weight.size() - 2], "N"), k = dimension(weight.back(), "K");
+  return {dimension(m, "M"),
+          n,
+          k,
+          dimension(leading_count(weight, 2), "E"),
+          int(block.rows.width(n)),
+          int(block.columns.width(k)),
+          routing};
+}
+
 Product::Product(Call& call, Routing routing, int64_t m, const Tensor& w, const Tensor& w_scales,
                  BlockSize block, Options options)
     : call_(call), options_(options) {
-  require_kernel_for(routing, block, w.size(-1), options.backend);
-  GemmShape& shape = params.shape;
-  shape.m = dimension(m, "M"), shape.n = dimension(w.size(-2), "N"), shape.k = dimension(w.size(-1), "K");
-  shape.batches = dimension(leading_count(w.sizes(), 2), "E");
-  shape.block_n = block.rows.width(shape.n), shape.block_k = block.columns.width(shape.k);
-  shape.routing = routing;
+  const GemmShape& shape = params.shape = product_shape(routing, m, w.sizes(), block, options.backend);
   expected_batches_ = shape.batches, expected_m_ = shape.m;
   if (m == 0 || w.numel() == 0) return;
   params.w = call.codes_for_tma(w);
@@ -89,17 +91,15 @@ sm90::Plan Product::plan(bool can_quantize) const {
 
 bool Product::quantizes(const View& x) const {
   return options_.backend != Backend::kCutlass && bytes_of(x.element) == 2 && x.has_aligned_rows(2) &&
-         sm90::kVariants[plan(true).variant].quantizes;
+         (params.shape.m == 1 || x.row_stride >= 2 * int64_t{params.shape.k}) &&
+         sm90::kVariants[plan(true).variant].quantizes();
 }
 
 void Product::run() {
   const GemmShape& shape = params.shape;
-  if (shape.k == 0) {
-    const int64_t rows = int64_t{shape.m} * (shape.routing == Routing::kMasked ? shape.batches : 1);
-    View out = params.out;
-    out.row_stride = int64_t{shape.n} * bytes_of(out.element);
-    return launch_add_bias(rows, shape.n, {}, params.bias, out, call_.stream());
-  }
+  const int batches = shape.routing == Routing::kGrouped ? 1 : shape.batches;
+  if (shape.k == 0)
+    return launch_add_bias(batches, shape.m, shape.n, {}, params.bias, params.out, call_.stream());
   if (options_.backend == Backend::kCutlass) return run_cutlass();
   sm90::launch_gemm(params, plan(params.a.element != Element::kCode), call_.device(), call_.stream());
 }
@@ -125,7 +125,7 @@ void Product::run_cutlass() {
        shape.k, leading(params.a), leading(params.w), sums.row_stride / 4, shape.block_n == 1,
        options_.num_sms > 0 ? least(options_.num_sms, all_sms) : all_sms},
       stream);
-  launch_add_bias(shape.m, shape.n, sums, params.bias, params.out, stream);
+  launch_add_bias(1, shape.m, shape.n, sums, params.bias, params.out, stream);
 }
 
 }  // namespace fp8blk::ops

@@ -6,6 +6,9 @@
 
 namespace fp8blk::ops {
 
+// Throws if no kernel serves the shape. `weight` is the sizes of one matrix or of a stack.
+GemmShape product_shape(Routing routing, int64_t m, Sizes weight, BlockSize block, Backend backend);
+
 class Product {
  public:
   // `m` rows, in each batch unless grouped, against `w`, which is one matrix or a stack.

@@ -44,9 +44,10 @@ __device__ __forceinline__ uint32_t encode_pair(float low, float high) {
 }
 
 // The codes of values / scale, for a scale that came from scale_for(). Overwrites `values`.
+template <bool kTinyScales>
 __device__ __forceinline__ uint4 encode_strip(Strip& values, float scale) {
   // The remainders below must not underflow.
-  if (__builtin_expect(scale < 0x1p-60f, 0)) {
+  if (kTinyScales && __builtin_expect(scale < 0x1p-60f, 0)) {
     scale *= 0x1p64f;
 #pragma unroll
     for (float& value : values) value *= 0x1p64f;
@@ -72,6 +73,8 @@ struct QuantizedStrip {
 };
 
 // Quantizes groups that each lie in `lanes` neighbouring lanes. The whole warp must call.
+// An eps of 2^-50 or more rules out tiny scales.
+template <bool kTinyScales = true>
 __device__ __forceinline__ QuantizedStrip quantize_strip(Strip& values, int lanes, float eps,
                                                          ScaleFormat format) {
   float even = 0, odd = 0;
@@ -81,7 +84,7 @@ __device__ __forceinline__ QuantizedStrip quantize_strip(Strip& values, int lane
     odd = max_or_nan(odd, fabsf(values[i + 1]));
   }
   const float scale = scale_for(max_over_lanes(max_or_nan(even, odd), lanes), eps, format);
-  return {encode_strip(values, scale), scale};
+  return {encode_strip<kTinyScales>(values, scale), scale};
 }
 
 }  // namespace fp8blk

@@ -16,34 +16,34 @@ __device__ __forceinline__ float activate(float gate) {
   return gate * sigmoid;
 }
 
-template <Element kElement, Activation kActivation>
-__global__ void __launch_bounds__(kStripThreads, 4)
+// The regular kernel takes neither live counts nor row factors.
+template <Element kElement, Activation kActivation, bool kRegular>
+__global__ void __launch_bounds__(kStripThreads, kRegular&& kElement != Element::kFloat32 ? 6 : 4)
     gated_quantize(const __grid_constant__ GatedParams gated, int strips) {
   const QuantizeParams& params = gated.quantize;
   const int columns = params.shape.columns;
-  let_next_kernel_start();
-  for (int64_t batch = blockIdx.y; batch < params.shape.batches; batch += gridDim.y) {
-    int64_t rows = params.shape.rows;
-    if (gated.live_rows.data != nullptr) {
-      wait_for_previous_kernel();
-      rows = clamped<int64_t>(*reinterpret_cast<const int*>(gated.live_rows.at(0, 0, batch)), 0, rows);
+  const auto rows_of = [&](int64_t batch) {
+    if (kRegular || gated.live_rows.data == nullptr) return params.shape.rows;
+    begin_quantizing(params);
+    return clamped<int64_t>(*reinterpret_cast<const int*>(gated.live_rows.at(0, 0, batch)), 0,
+                            params.shape.rows);
+  };
+  for_each_strip<kRegular>(params.shape.batches, strips, rows_of, [&](const StripPlace& place) {
+    const StripSource<kElement, kRegular> gate_source(params.x, place, columns),
+        up_source(params.x, place, columns, columns);
+    begin_quantizing(params);
+    const auto raw_gate = gate_source.load(), raw_up = up_source.load();
+    Strip gate, up;
+    raw_gate.widen(gate), raw_up.widen(up);
+    if (!kRegular && gated.row_factors != nullptr && place.in_matrix) {
+      const float factor = gated.row_factors[place.row];
+#pragma unroll
+      for (int i = 0; i < kStrip; ++i) gate[i] *= factor, up[i] *= factor;
     }
-    for_each_strip(batch, rows, strips, [&](const StripPlace& place) {
-      wait_for_previous_kernel();
-      const auto raw_gate = load_strip<kElement>(params.x, place, columns);
-      const auto raw_up = load_strip<kElement>(params.x, place, columns, columns);
-      Strip gate, up;
-      raw_gate.widen(gate), raw_up.widen(up);
-      if (gated.row_factors != nullptr && place.in_matrix) {
-        const float factor = gated.row_factors[place.row];
 #pragma unroll
-        for (int i = 0; i < kStrip; ++i) gate[i] *= factor, up[i] *= factor;
-      }
-#pragma unroll
-      for (int i = 0; i < kStrip; ++i) gate[i] = activate<kActivation>(gate[i]) * up[i];
-      store_strip(params, place, quantize_strip(params, gate));
-    });
-  }
+    for (int i = 0; i < kStrip; ++i) gate[i] = activate<kActivation>(gate[i]) * up[i];
+    store_strip<kRegular>(params, place, quantize_strip<kRegular>(params, gate));
+  });
 }
 
 }  // namespace
@@ -55,8 +55,11 @@ void launch_gated_quantize(const GatedParams& params, cudaStream_t stream) {
   }
   with_float_type(params.quantize.x.element, [&](auto element) {
     constexpr Element kElement = decltype(element)::value;
-    launch(params.activation == Activation::kSilu ? gated_quantize<kElement, Activation::kSilu>
-                                                  : gated_quantize<kElement, Activation::kGelu>,
+    const bool regular =
+        is_regular(params.quantize) && params.live_rows.data == nullptr && params.row_factors == nullptr;
+    launch(params.activation == Activation::kGelu ? gated_quantize<kElement, Activation::kGelu, false>
+           : regular                              ? gated_quantize<kElement, Activation::kSilu, true>
+                                                  : gated_quantize<kElement, Activation::kSilu, false>,
            shape, stream, params, strips_in_row(params.quantize));
   });
 }

@@ -4,18 +4,17 @@
 namespace fp8blk {
 namespace {
 
-template <Element kElement>
-__global__ void __launch_bounds__(kStripThreads, 5)
+template <Element kElement, bool kRegular>
+__global__ void __launch_bounds__(kStripThreads, kRegular ? 8 : 4)
     quantize_strips(const __grid_constant__ QuantizeParams params, int strips) {
-  let_next_kernel_start();
-  for (int64_t batch = blockIdx.y; batch < params.shape.batches; batch += gridDim.y) {
-    for_each_strip(batch, params.shape.rows, strips, [&](const StripPlace& place) {
-      wait_for_previous_kernel();
-      Strip values;
-      load_strip<kElement>(params.x, place, params.shape.columns).widen(values);
-      store_strip(params, place, quantize_strip(params, values));
-    });
-  }
+  const auto rows_of = [&](int64_t) { return params.shape.rows; };
+  for_each_strip<kRegular>(params.shape.batches, strips, rows_of, [&](const StripPlace& place) {
+    const StripSource<kElement, kRegular> source(params.x, place, params.shape.columns);
+    begin_quantizing(params);
+    Strip values;
+    source.load().widen(values);
+    store_strip<kRegular>(params, place, quantize_strip<kRegular>(params, values));
+  });
 }
 
 __device__ __forceinline__ uint8_t encode(float value, float scale) {
@@ -88,8 +87,9 @@ void launch_quantize(const QuantizeParams& params, cudaStream_t stream) {
   const BlockShape& shape = params.shape;
   if (shape.suits_strips()) {
     return with_float_type(params.x.element, [&](auto element) {
-      launch(quantize_strips<decltype(element)::value>, strip_launch_shape(params), stream, params,
-             strips_in_row(params));
+      constexpr Element kElement = decltype(element)::value;
+      launch(is_regular(params) ? quantize_strips<kElement, true> : quantize_strips<kElement, false>,
+             strip_launch_shape(params), stream, params, strips_in_row(params));
     });
   }
   int threads = 32, lanes = 1;

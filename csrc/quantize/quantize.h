@@ -27,6 +27,9 @@ struct QuantizeParams {
   View scales;  // fp32, or packed exponents with a row for each row of codes
   ScaleFormat format = ScaleFormat::kFloat32;
   float eps = 0;
+  // A GEMM follows, which may then start before this kernel's own wait. Were every quantizer to allow that, a
+  // run of them would queue up on the SMs, and crowd each one's CTAs onto a few.
+  bool before_gemm = false;
 };
 
 void launch_quantize(const QuantizeParams& params, cudaStream_t stream);

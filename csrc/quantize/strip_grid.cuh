@@ -8,11 +8,28 @@
 namespace fp8blk {
 
 constexpr int kStripThreads = 256;
+constexpr int kMaxGridRows = 65535;
 
 // Threads for a row: whole groups, and whole int32s of packed scales, so that spare bytes get written.
 inline int strips_in_row(const QuantizeParams& params) {
   const int64_t groups = round_up(params.shape.groups(), params.format == ScaleFormat::kUe8m0 ? 4 : 1);
   return groups * params.shape.block_columns / kStrip;
+}
+
+// The usual case, for which kernels are compiled with kRegular: every strip is whole and aligned, one thread
+// for each fits the grid, and scales are never tiny. Without the other cases' code they need few enough
+// registers to fill an SM.
+inline bool is_regular(const QuantizeParams& params) {
+  const BlockShape& shape = params.shape;
+  return shape.columns % kStrip == 0 && params.x.has_aligned_rows(bytes_of(params.x.element)) &&
+         params.codes.has_aligned_rows(1) && shape.batches <= kMaxGridRows &&
+         shape.rows * strips_in_row(params) < INT32_MAX && params.eps >= 0x1p-50f;
+}
+
+__device__ __forceinline__ void begin_quantizing(const QuantizeParams& params) {
+  if (params.before_gemm) let_next_kernel_start();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
 }
 
 struct StripPlace {
@@ -22,18 +39,21 @@ struct StripPlace {
 };
 
 // Quantizes a thread's strip, which holds zeros past the row's end, and stores it. The whole warp must call.
+template <bool kRegular = false>
 __device__ __forceinline__ QuantizedStrip quantize_strip(const QuantizeParams& params, Strip& values) {
-  return quantize_strip(values, int(params.shape.block_columns) / kStrip, params.eps, params.format);
+  return quantize_strip<!kRegular>(values, int(params.shape.block_columns) / kStrip, params.eps,
+                                   params.format);
 }
 
+template <bool kRegular = false>
 __device__ __forceinline__ void store_strip(const QuantizeParams& params, const StripPlace& place,
                                             const QuantizedStrip& strip) {
   if (!place.in_matrix) return;
   const int count = int(params.shape.columns) - place.column, group_size = params.shape.block_columns;
   char* codes = params.codes.row(place.batch, place.row) + place.column;
-  if (count >= kStrip && reinterpret_cast<uintptr_t>(codes) % 16 == 0) {
+  if (count >= kStrip && (kRegular || reinterpret_cast<uintptr_t>(codes) % 16 == 0)) {
     *reinterpret_cast<uint4*>(codes) = strip.codes;
-  } else {
+  } else if constexpr (!kRegular) {
     uint4 rest = strip.codes;
 #pragma unroll 1
     for (int i = 0; i < min(count, kStrip); ++i) {
@@ -49,28 +69,59 @@ __device__ __forceinline__ void store_strip(const QuantizeParams& params, const 
   }
 }
 
-// Calls `f(place)` for this thread's strips in a batch's first `rows` rows, always with whole warps.
-template <class F>
-__device__ __forceinline__ void for_each_strip(int64_t batch, int64_t rows, int strips, F f) {
-  const int64_t total = rows * strips, step = int64_t{gridDim.x} * blockDim.x;
-  for (int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; index - threadIdx.x % 32 < total;
-       index += step) {
-    const int64_t row = uint64_t(index) / unsigned(strips);
-    f(StripPlace{batch, row, int(index - row * strips) * kStrip, index < total});
+// Calls `f(place)` for this thread's strips, always with whole warps. `rows_of(batch)` counts a batch's rows.
+template <bool kRegular, class Rows, class F>
+__device__ __forceinline__ void for_each_strip(int64_t batches, int strips, Rows rows_of, F f) {
+  if constexpr (kRegular) {
+    const unsigned index = blockIdx.x * kStripThreads + threadIdx.x, row = index / strips;
+    f(StripPlace{blockIdx.y, row, int(index - row * strips) * kStrip, row < unsigned(rows_of(blockIdx.y))});
+  } else {
+    for (int64_t batch = blockIdx.y; batch < batches; batch += gridDim.y) {
+      const int64_t total = rows_of(batch) * strips, step = int64_t{gridDim.x} * kStripThreads;
+      for (int64_t index = int64_t{blockIdx.x} * kStripThreads + threadIdx.x;
+           index - threadIdx.x % 32 < total; index += step) {
+        const int64_t row = uint64_t(index) / unsigned(strips);
+        f(StripPlace{batch, row, int(index - row * strips) * kStrip, index < total});
+      }
+    }
   }
 }
 
+// A strip's place in memory, found apart from the load so that it can be worked out before the wait.
+template <Element kElement, bool kRegular = false>
+class StripSource {
+ public:
+  __device__ __forceinline__ StripSource(const View& x, const StripPlace& place, int columns,
+                                         int first_column = 0)
+      : stride_(kRegular ? bytes_of(kElement) : x.column_stride),
+        address_(x.row(place.batch, place.row) + (first_column + place.column) * stride_),
+        count_(place.in_matrix ? columns - place.column : 0) {}
+
+  __device__ __forceinline__ RawStrip<kElement> load() const {
+    RawStrip<kElement> raw;
+    if constexpr (kRegular) {
+      raw.clear();
+      if (count_ > 0) raw.load_aligned(address_);
+    } else {
+      raw.load(address_, stride_, count_);
+    }
+    return raw;
+  }
+
+ private:
+  int64_t stride_;
+  const char* address_;
+  int count_;
+};
+
 template <Element kElement>
-__device__ __forceinline__ RawStrip<kElement> load_strip(const View& x, const StripPlace& place, int columns,
-                                                         int first_column = 0) {
-  RawStrip<kElement> raw;
-  raw.load(x.at(place.batch, place.row, int64_t{first_column} + place.column), x.column_stride,
-           place.in_matrix ? columns - place.column : 0);
-  return raw;
+__device__ __forceinline__ RawStrip<kElement> load_strip(const View& x, const StripPlace& place,
+                                                         int columns) {
+  return StripSource<kElement>(x, place, columns).load();
 }
 
 inline LaunchShape strip_launch_shape(const QuantizeParams& params) {
-  const unsigned across_batches = least<int64_t>(params.shape.batches, 65535);
+  const unsigned across_batches = least<int64_t>(params.shape.batches, kMaxGridRows);
   return {dim3(blocks_for(params.shape.rows * strips_in_row(params), kStripThreads), across_batches),
           kStripThreads};
 }

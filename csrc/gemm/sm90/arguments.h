@@ -7,28 +7,31 @@
 
 namespace fp8blk::sm90 {
 
-// Which scale group each promoted part of K belongs to, without a division.
+// Which scale group each promoted part of K belongs to.
 struct ScaleGroups {
-  uint32_t reciprocal;  // 2^31 / parts in a group, rounded up; 0 when there is one group
+  Divisor parts_in_group;
   uint32_t last;
 
   // Parts past the end of K hold zeros, and take the last group's scale.
   FP8BLK_HOST_DEVICE uint32_t of_part(uint32_t part) const {
-    return least(uint32_t(uint64_t{2 * part} * reciprocal >> 32), last);
+    return least(parts_in_group.divide(part), last);
   }
 };
 
 struct Arguments {
   CUtensorMap a_map, w_map, out_map;
-  CUtensorMap w_prefetch_map;  // several K blocks wide, so that DRAM sees long runs
   GemmParams params;
   Plan plan;
   TileScheduler scheduler;
   SharedLayout layout;
-  int stage_bytes;  // what TMA brings into a stage
+  int split_points[kMaxCluster + 1];  // the first K block of each CTA that shares a tile
+  int token_bytes, weight_bytes;      // what TMA brings into a stage
   ScaleGroups groups;
-  unsigned long long* trace;  // EXPERIMENT
+  Divisor block_n;
+  int quads_in_share;  // of a split tile
+  int out_box_rows;
   bool has_out_map;
+  bool has_vector_scales;  // a_scales are fp32 in aligned columns
 };
 
 using Kernel = void (*)(Arguments);

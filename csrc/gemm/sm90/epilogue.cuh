@@ -1,5 +1,5 @@
-// Writing a finished tile. Each math warp stores its own rows with no word to the others, so one
-// warpgroup's epilogue runs under the other's products.
+// Writing a finished tile. Each math warp stages its own rows with no word to the others and goes on to the
+// next tile, so one warpgroup's epilogue runs under the other's products. The scheduler warp stores them.
 #pragma once
 
 #include "common/elements.cuh"
@@ -20,48 +20,48 @@ __device__ __forceinline__ void add_bias(float* fragment, const float* bias, int
   for (int i = 0; i < 4; ++i) fragment[i] += bias[token_and_weight<T>(mma_row, mma_column, i).y];
 }
 
-// Stores fragments straight from registers: any type, any alignment.
+// Results in fp32 go straight from the registers.
 template <class T>
-struct FragmentWriter {
-  char* origin;
-  int64_t row_stride;
-  int rows, columns;
-
-  __device__ __forceinline__ FragmentWriter(const Arguments& args, const Tile& tile)
-      : origin(args.params.out.at(token_batch(args, tile), tile.row, tile.column)),
-        row_stride(args.params.out.row_stride),
-        rows(tile.row_end - tile.row),
-        columns(args.params.shape.n - tile.column) {}
-
-  __device__ __forceinline__ void store(const float* fragment, Element element, int mma_row,
-                                        int mma_column) const {
-    const bool in_pairs = !T::kSwapped && element != Element::kFloat32 && columns % 2 == 0;
+__device__ __forceinline__ void store_floats(const Arguments& args, const Tile& tile,
+                                             const Accumulator<T>& sum, int warp) {
+  const View& out = args.params.out;
+  char* origin = out.at(token_batch(args, tile), tile.row, tile.column);
+  const int rows = tile.row_end - tile.row, columns = args.params.shape.n - tile.column;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto [token, weight] = token_and_weight<T>(mma_row, mma_column, i);
-      if (token >= rows || weight >= columns) continue;
-      char* address = origin + token * row_stride + weight * (element == Element::kFloat32 ? 4 : 2);
-      if (!in_pairs) {
-        store_float(address, element, fragment[i]);
-      } else if (i % 2 == 0) {
-        *reinterpret_cast<uint32_t*>(address) = pack_pair(fragment[i], fragment[i + 1], element);
-      }
+  for (int slab = 0; slab < T::kSlabs; ++slab) {
+#pragma unroll
+    for (int i = 0; i < 4 * T::kFragments; ++i) {
+      const auto [token, weight] = token_and_weight<T>(T::mma_row(warp, slab), i / 4 * 8, i % 4);
+      if (token < rows && weight < columns)
+        reinterpret_cast<float*>(origin + token * out.row_stride)[weight] = sum[slab][i];
     }
   }
-};
+}
 
-// A warp's share of one slab as 16-bit values in shared memory, a row for each token.
+// The tile's first rows, which TMA stores. It clips at the matrix's edge, but knows nothing of where an
+// expert's rows end.
+template <class T>
+__device__ __forceinline__ int rows_for_tma(const Arguments& args, const Tile& tile) {
+  const int live = min(tile.row_end - tile.row, T::kTokens);
+  return args.params.shape.routing == Routing::kGrouped ? live & ~15 : live;
+}
+
+// A warp's share of one slab as 16-bit values in shared memory, a row for each token. Unless swapped, a
+// tile's patches together are TMA's boxes.
 template <class T>
 struct Patch {
   static constexpr int kRows = T::kSwapped ? T::kTokens : 16;
   static constexpr int kChunks = T::kSwapped ? 2 : T::kWeights / 8;  // of 16 bytes, in a row
-  static constexpr int kBytes = kRows * kChunks * 16;
-  static constexpr bool kSwizzled = kChunks % 8 == 0;  // then it is boxes of 128-byte rows
+  static constexpr bool kSwizzled = kChunks % 8 == 0;                // then it is boxes of 128-byte rows
+  static constexpr int kBoxBytes = T::kTokens * 128;
   char* data;
+
+  __device__ __forceinline__ Patch(const Arguments& args, int mma_row)
+      : data(Shared<T>{args.layout}.staging() + mma_row * (kSwizzled ? 128 : T::kMmaColumns * 2)) {}
 
   __device__ __forceinline__ char* chunk(int row, int index) const {
     if constexpr (T::kSwapped) return data + row * 32 + (index ^ row / 4 % 2) * 16;
-    if constexpr (kSwizzled) return data + (index / 8 * kRows + row) * 128 + (index % 8 ^ row % 8) * 16;
+    if constexpr (kSwizzled) return data + index / 8 * kBoxBytes + row * 128 + (index % 8 ^ row % 8) * 16;
     return data + (row * kChunks + index) * 16;
   }
 
@@ -76,22 +76,11 @@ struct Patch {
         cute::SM90_U16x8_STSM_T::copy(pair(0), pair(2), pair(4), pair(6),
                                       *reinterpret_cast<cute::uint128_t*>(row));
       } else {
-        char* row = chunk(lane % 16, f % 8 + lane / 16) + f / 8 * (kSwizzled ? kRows * 128 : 128);
+        char* row = chunk(lane % 16, f % 8 + lane / 16) + f / 8 * (kSwizzled ? kBoxBytes : 128);
         cute::SM90_U32x4_STSM_N::copy(pair(0), pair(2), pair(4), pair(6),
                                       *reinterpret_cast<cute::uint128_t*>(row));
       }
     }
-  }
-
-  __device__ __forceinline__ void store_by_tma(const Arguments& args, int batch, int row, int column) const {
-    cute::tma_store_fence();
-    __syncwarp();
-    if (lane_index() != 0) return;
-#pragma unroll
-    for (int box = 0; box < (kSwizzled ? kChunks / 8 : 1); ++box) {
-      cute::SM90_TMA_STORE_3D::copy(&args.out_map, data + box * kRows * 128, column + box * 64, row, batch);
-    }
-    cute::tma_store_arrive();
   }
 
   __device__ __forceinline__ void store_by_lanes(const Arguments& args, int batch, int row, int column,
@@ -117,7 +106,7 @@ struct Patch {
 
 template <class T>
 __device__ __forceinline__ void store_tile(const Arguments& args, const Tile& tile, Accumulator<T>& sum,
-                                           const float* bias, int warp) {
+                                           const float* bias, int warp, uint32_t& staging_phase) {
   const Element element = args.params.out.element;
   if (bias != nullptr) {
 #pragma unroll
@@ -127,42 +116,57 @@ __device__ __forceinline__ void store_tile(const Arguments& args, const Tile& ti
         add_bias<T>(sum[slab] + 4 * f, bias, T::mma_row(warp, slab), 8 * f);
     }
   }
-  if (element == Element::kFloat32) {
-    const FragmentWriter<T> writer(args, tile);
+  if (element == Element::kFloat32) return store_floats<T>(args, tile, sum, warp);
+
+  Control& control = control_block();
+  const bool by_tma = !T::kSwapped && args.has_out_map;
+  if (by_tma) wait(control.staging_free, staging_phase ^= 1);
+  __syncwarp();
+  const auto fill = [&](auto type) {
 #pragma unroll
-    for (int slab = 0; slab < T::kSlabs; ++slab) {
+    for (int slab = 0; slab < T::kSlabs; ++slab)
+      Patch<T>(args, T::mma_row(warp, slab)).template fill<decltype(type)::value>(sum[slab]);
+  };
+  if (element == Element::kBFloat16) {
+    fill(std::integral_constant<Element, Element::kBFloat16>{});
+  } else {
+    fill(std::integral_constant<Element, Element::kFloat16>{});
+  }
+  if (by_tma) {
+    cute::tma_store_fence();
+    warp_arrive(control.staging_full);
+    if (args.params.shape.routing != Routing::kGrouped) return;
+  }
+#pragma unroll 1
+  for (int slab = 0; slab < T::kSlabs; ++slab) {
+    const int mma_row = T::mma_row(warp, slab), row = tile.row + (T::kSwapped ? 0 : mma_row);
+    if (row >= tile.row_end || (by_tma && mma_row < rows_for_tma<T>(args, tile))) continue;
+    Patch<T>(args, mma_row)
+        .store_by_lanes(args, token_batch(args, tile), row, tile.column + (T::kSwapped ? mma_row : 0),
+                        tile.row_end - row);
+  }
+}
+
+// For the scheduler warp: issuing a TMA store stalls a warp for hundreds of cycles.
+template <class T>
+__device__ __forceinline__ void store_staged_tile(const Arguments& args, const Tile& tile, uint32_t phase) {
+  Control& control = control_block();
+  const int batch = token_batch(args, tile), rows = rows_for_tma<T>(args, tile);
+  wait(control.staging_full, phase);
+  if (cute::elect_one_sync()) {
+#pragma unroll 1
+    for (int row = 0; row < rows; row += args.out_box_rows) {
 #pragma unroll
-      for (int f = 0; f < T::kFragments; ++f) {
-        writer.store(sum[slab] + 4 * f, Element::kFloat32, T::mma_row(warp, slab), 8 * f);
+      for (int box = 0; box < (Patch<T>::kSwizzled ? T::kWeights / 64 : 1); ++box) {
+        cute::SM90_TMA_STORE_3D::copy(&args.out_map, Patch<T>(args, row).data + box * Patch<T>::kBoxBytes,
+                                      tile.column + box * 64, tile.row + row, batch);
       }
     }
-    return;
+    cute::tma_store_arrive();
+    cute::tma_store_wait<0>();
+    control.staging_free.arrive();
   }
-
-  // The last tile must have left the patches.
-  if (!T::kSwapped && lane_index() == 0) cute::tma_store_wait<0>();
   __syncwarp();
-  const int batch = token_batch(args, tile);
-#pragma unroll
-  for (int slab = 0; slab < T::kSlabs; ++slab) {
-    const int row = tile.row + (T::kSwapped ? 0 : T::mma_row(warp, slab));
-    const int column = tile.column + (T::kSwapped ? T::mma_row(warp, slab) : 0);
-    const int live_rows = tile.row_end - row;
-    if (live_rows <= 0) break;
-    const Patch<T> patch{Shared<T>{args.layout}.staging() + (warp * T::kSlabs + slab) * Patch<T>::kBytes};
-    if (element == Element::kBFloat16) {
-      patch.template fill<Element::kBFloat16>(sum[slab]);
-    } else {
-      patch.template fill<Element::kFloat16>(sum[slab]);
-    }
-    // TMA clips at the matrix's edge, but knows nothing of where an expert's rows end.
-    if (!T::kSwapped && args.has_out_map &&
-        (live_rows >= Patch<T>::kRows || tile.row_end == args.params.shape.m)) {
-      patch.store_by_tma(args, batch, row, column);
-    } else {
-      patch.store_by_lanes(args, batch, row, column, live_rows);
-    }
-  }
 }
 
 }  // namespace fp8blk::sm90

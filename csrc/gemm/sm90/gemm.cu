@@ -8,8 +8,6 @@
 
 namespace fp8blk::sm90 {
 
-unsigned long long* g_trace = nullptr;  // EXPERIMENT
-
 namespace {
 
 Kernel kernel_for(int variant, int device) {
@@ -26,47 +24,44 @@ Kernel kernel_for(int variant, int device) {
 }
 
 ScaleGroups scale_groups(const GemmShape& shape, const Variant& variant) {
-  const uint32_t last = ceil_div(int64_t{shape.k}, shape.block_k) - 1;
-  if (last == 0) return {0, 0};
-  return {ceil_div(1u << 31, uint32_t(shape.block_k / (kBlockK / variant.parts))), last};
+  return {Divisor(ceil_div(shape.block_k, kBlockK / variant.parts())),
+          uint32_t((shape.k - 1) / shape.block_k)};
 }
 
 void describe_operands(Arguments& args) {
-  const auto& [params, plan] = std::pair<const GemmParams&, const Plan&>{args.params, args.plan};
+  const GemmParams& params = args.params;
+  const Plan& plan = args.plan;
   const GemmShape& shape = params.shape;
   const Variant& variant = kVariants[plan.variant];
   const int token_batches = shape.routing == Routing::kGrouped ? 1 : shape.batches;
-  const auto promotion =
-      plan.promotion == 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  constexpr auto kPromotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const auto describe_codes = [&](CUtensorMap& map, const View& view, int rows, int batches, int box_rows) {
     encode_tensor_map(map, view,
                       {CU_TENSOR_MAP_DATA_TYPE_UINT8, shape.k, rows, batches, kBlockK, box_rows,
-                       CU_TENSOR_MAP_SWIZZLE_128B, promotion});
+                       CU_TENSOR_MAP_SWIZZLE_128B, kPromotion});
   };
 
   describe_codes(args.w_map, params.w, shape.n, shape.batches, variant.weights / plan.cluster_rows);
-  args.stage_bytes = variant.weights * kBlockK;
-  if (!variant.quantizes) {
-    // Rows past the matrix cost TMA time to fill. Left out, they hold stale bytes that reach no stored
-    // result.
-    const int box_rows = plan.cluster_columns > 1 ? variant.tokens / 2 : least(variant.tokens, shape.m);
+  args.weight_bytes = variant.weights * kBlockK;
+  // Rows past the matrix cost TMA time to fill. Left out, they hold stale bytes that reach no stored result.
+  const int box_rows = plan.cluster_columns > 1 ? variant.tokens / 2 : least(variant.tokens, shape.m);
+  args.token_bytes = box_rows * plan.cluster_columns * kBlockK * bytes_of(params.a.element);
+  if (variant.quantizes()) {
+    encode_tensor_map(args.a_map, params.a,
+                      {CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.k, shape.m, 1, kBlockK, box_rows,
+                       CU_TENSOR_MAP_SWIZZLE_NONE, kPromotion});
+  } else {
     describe_codes(args.a_map, params.a, shape.m, token_batches, box_rows);
-    args.stage_bytes += box_rows * plan.cluster_columns * kBlockK;
-  }
-  if (plan.prefetch_blocks > 0 || plan.run_ahead) {
-    encode_tensor_map(
-        args.w_prefetch_map, params.w,
-        {CU_TENSOR_MAP_DATA_TYPE_UINT32, greatest(shape.k / 4, 1), shape.n, shape.batches,
-         plan.wide_blocks * kBlockK / 4, variant.weights, CU_TENSOR_MAP_SWIZZLE_NONE, promotion});
   }
   args.has_out_map =
-      !variant.swapped && plan.splits == 1 && params.out.element != Element::kFloat32 && shape.n % 8 == 0;
+      !variant.swapped() && plan.splits == 1 && params.out.element != Element::kFloat32 && shape.n % 8 == 0;
   if (args.has_out_map) {
+    args.out_box_rows = shape.routing == Routing::kDense ? least(variant.tokens, shape.m) : 16;
     const bool swizzled = variant.weights % 64 == 0;
     encode_tensor_map(
         args.out_map, params.out,
-        {CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.n, shape.m, token_batches, swizzled ? 64 : variant.weights, 16,
-         swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+        {CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.n, shape.m, token_batches, swizzled ? 64 : variant.weights,
+         args.out_box_rows, swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
          CU_TENSOR_MAP_L2_PROMOTION_NONE});
   }
 }
@@ -97,9 +92,17 @@ void launch_gemm(const GemmParams& params, const Plan& plan, int device, cudaStr
   args.params = params;
   args.plan = plan;
   args.scheduler = TileScheduler(params.shape, plan.grid(), params.rows);
-  args.layout = shared_layout(variant, plan.stages, plan.single_tile);
+  args.layout = plan.layout();
+  for (int rank = 0; rank <= plan.splits; ++rank)
+    args.split_points[rank] = split_point(params.shape.k_blocks(), plan.splits, rank);
+  const View& scales = params.a_scales;
+  args.has_vector_scales =
+      scales.element == Element::kFloat32 &&
+      View{scales.data, scales.batch_stride, scales.column_stride, scales.row_stride}.has_aligned_rows(4);
+  args.block_n = Divisor(params.shape.block_n);
+  args.quads_in_share =
+      ceil_div(least(params.shape.m, variant.tokens) * variant.outbox_pitch() / 4, plan.splits);
   args.groups = scale_groups(params.shape, variant);
-  args.trace = g_trace;
   describe_operands(args);
   launch(
       kernel_for(plan.variant, device),

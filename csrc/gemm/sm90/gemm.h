@@ -12,6 +12,4 @@ const Capacity& capacity_of(int device);
 // m, n, k and batches are at least 1. One launch, with no workspace and no synchronization.
 void launch_gemm(const GemmParams& params, const Plan& plan, int device, cudaStream_t stream);
 
-extern unsigned long long* g_trace;  // EXPERIMENT
-
 }  // namespace fp8blk::sm90

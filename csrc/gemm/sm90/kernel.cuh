@@ -1,18 +1,21 @@
 // The sm90 GEMM: one persistent, warp-specialized kernel for dense, masked and grouped products.
 //
-//   warp        does                                                          file
-//   scheduler   finds the CTA's tiles, prefetches weights to L2, loads bias   schedule_tiles.cuh
-//   TMA         loads codes into the ring of stages                           load_codes.cuh
-//   scale       load scales into the stages, or quantize tokens into them     load_scales.cuh
-//   math        multiply and promote, then store                              mainloop.cuh, epilogue.cuh
+//   warp        does                                                       file
+//   scheduler   finds the CTA's tiles, prefetches weights, stores tiles    schedule_tiles.cuh
+//   TMA         loads codes into the ring of stages                        load_codes.cuh
+//   scale (2)   load scales into the ring of chunks, and the bias          load_scales.cuh
+//   quantizer   in some variants: turn a stage's tokens into codes         quantize_tokens.cuh
+//   math        multiply and promote, then stage the result                mainloop.cuh, epilogue.cuh
 //
-//   buffer      is ready at                                    is free at
-//   tile slot   tile_full: the scheduler                       tile_free: every other warp
-//   its bias    bias_full: the scheduler                       tile_free
-//   stage       stage_full: TMA's bytes and one scale warp     stage_free: the math warps of every CTA that
-//                                                              shares operands with this one
-//   patch       private to a math warp                         its last TMA store has been read
-//   inbox       partial_sums_full: the cluster's bytes         used once (split_k.cuh)
+//   buffer        is ready at                          is free at
+//   tile slot     tile_full: the scheduler             tile_free: every other warp
+//   its bias      bias_full: the second scale warp     tile_free
+//   stage         stage_full: TMA's bytes, and its     stage_free: the math warps of every CTA that shares
+//                 quantizer warp if there are any      operands with this one
+//   its tokens    tokens_full: TMA's bytes             stage_free (only where they are yet to be quantized)
+//   chunk         chunk_full: one scale warp           chunk_free: the math warps
+//   staged tile   staging_full: the math warps         staging_free: the scheduler, once TMA has read it
+//   inbox         inbox_full: the cluster's bytes      used once, when K is split (split_k.cuh)
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -20,96 +23,86 @@
 #include "gemm/sm90/load_codes.cuh"
 #include "gemm/sm90/load_scales.cuh"
 #include "gemm/sm90/mainloop.cuh"
+#include "gemm/sm90/quantize_tokens.cuh"
 #include "gemm/sm90/schedule_tiles.cuh"
 #include "gemm/sm90/split_k.cuh"
 
 namespace fp8blk::sm90 {
 
-__device__ __forceinline__ void mark(const Arguments& args, int i) {  // EXPERIMENT
-  if (args.trace != nullptr && threadIdx.x == 0) {
-    unsigned long long t;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t));
-    if (i == 7) {
-      unsigned sm;
-      asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
-      t = sm;
-    }
-    args.trace[blockIdx.x * 8 + i] = t;
-  }
+template <int kCount>
+__device__ __forceinline__ void init(const Barrier (&barriers)[kCount], int arrivals) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) barriers[i].init(arrivals);
 }
 
+// One thread of each warp calls. Barriers can only be set up one by one, and the first use of each line of
+// the arguments misses the constant cache, so the warps share out both.
 template <class T>
-__device__ __forceinline__ void set_up_barriers(const Arguments& args, const ClusterRole& role) {
-  Control& control = Shared<T>{args.layout}.control();
-  const int lane = lane_index();
-  if (lane < kMaxStages) {
-    control.stage_full[lane].init(2);
-    control.stage_free[lane].init(T::kMathWarps * args.plan.cluster_rows * args.plan.cluster_columns);
-  }
-  if (lane < kTileSlots) {
-    control.tile_full[lane].init(1);
-    control.bias_full[lane].init(1);
-    control.tile_free[lane].init(T::kMathWarps + T::kScaleWarps + 1);
-  }
-  if (lane == 0 && args.plan.splits > 1) {
-    control.partial_sums_full.init(1);
-    control.partial_sums_full.arrive_and_expect_tx(owned_fragments<T>(args.plan.splits, role.split_rank) *
-                                                   args.plan.splits * kFragmentBytes);
+__device__ __forceinline__ void set_up(const Arguments& args, int warp) {
+  constexpr int kLineWords = 16, kLastWord = (sizeof(Arguments) - offsetof(Arguments, params)) / 4 - 1;
+  const uint32_t word = reinterpret_cast<const uint32_t*>(&args.params)[min(warp * kLineWords, kLastWord)];
+  Control& control = control_block();
+  if (warp == 0) {
+    init(control.stage_full, 1 + T::kQuantizes);
+  } else if (warp == 1) {
+    init(control.stage_free, T::kMathWarps * args.plan.cluster_rows * args.plan.cluster_columns);
+  } else if (warp == 2) {
+    init(control.tile_full, 1);
+    init(control.bias_full, 1);
+    init(control.tile_free, T::kMathWarps + 3 + T::kQuantizerWarps);
+  } else if (warp == 3) {
+    init(control.chunk_full, 1);
+    init(control.chunk_free, T::kMathWarps);
+    control.staging_full.init(T::kMathWarps);
+    control.staging_free.init(1);
+    control.inbox_full.init(1);
+    control.previous_kernel_done.init(1);
+  } else if (warp == 4) {
+    cute::prefetch_tma_descriptor(&args.w_map);
+    cute::prefetch_tma_descriptor(&args.a_map);
+  } else if (warp == 5) {
+    if constexpr (T::kQuantizes) init(control.tokens_full, 1);
+    if (args.has_out_map) cute::prefetch_tma_descriptor(&args.out_map);
   }
   cutlass::arch::fence_barrier_init();
+  control.sinks[warp] = word;
 }
 
 template <class T>
 __device__ __forceinline__ void compute_tiles(const Arguments& args, const ClusterRole& role, int warp) {
-  const Shared<T> shared{args.layout};
   Mainloop<T> mainloop(args, warp);
-  mark(args, 1);
+  uint32_t staging_phase = 0;
+  // In this order, or kernels would queue up on the SMs, two CTAs of the same one to an SM.
   wait_for_previous_kernel();
-  if (args.trace) {
-    mark(args, 2);
-    shared.control().stage_full[0].wait(0);
-    mark(args, 3);
-  }                                                     // EXPERIMENT
-  if (args.plan.trigger == 1) let_next_kernel_start();  // EXPERIMENT
-  for_each_tile(shared.control(), [&](const Tile& tile, Cursor slot) {
+  let_next_kernel_start();
+  for_each_tile(control_block(), [&](const Tile& tile, Cursor slot) {
     Accumulator<T> sum;
     // The shuffle shows the compiler that the branches around wgmma are uniform.
     mainloop.run(sum, role.blocks.end - role.blocks.begin, __shfl_sync(~0u, tile.row_end - tile.row, 0));
 
-    mark(args, 4);
     const float* bias = nullptr;
     if (args.params.bias.data != nullptr) {
-      slot.wait_full(shared.control().bias_full);
-      bias = shared.bias(slot.index);
+      slot.wait_full(control_block().bias_full);
+      bias = Shared<T>{args.layout}.bias(slot.index);
     }
     if (args.plan.splits > 1) {
-      reduce_and_store_tile<T>(args, Tile(tile), sum, bias, warp, role.split_rank);
+      reduce_and_store_tile<T>(args, Tile(tile), sum, bias, recomputed_from(warp), role.split_rank);
     } else {
-      // The patches then lie in the stages.
-      if (args.plan.single_tile) cutlass::arch::NamedBarrier::sync(32 * T::kMathWarps, 0);
-      store_tile<T>(args, Tile(tile), sum, bias, warp);
+      if (args.layout.staging == 0) sync_math_warps<T>();  // all must be done with the stages
+      store_tile<T>(args, Tile(tile), sum, bias, recomputed_from(warp), staging_phase);
     }
   });
-  if (!T::kSwapped && lane_index() == 0) cute::tma_store_wait<0>();
-  mark(args, 5);
-  mark(args, 7);
 }
 
 template <class T>
 __global__ void __maxnreg__(T::kLaunchRegisters) gemm_kernel(const __grid_constant__ Arguments args) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  mark(args, 0);
-  const ClusterRole role(args);
-  if (args.plan.trigger == 0) let_next_kernel_start();
-  if (warp == 0) set_up_barriers<T>(args, role);
-  if (warp == 1 && lane_index() == 0) {
-    if (args.plan.prefetch_blocks > 0) cute::prefetch_tma_descriptor(&args.w_prefetch_map);
-    cute::prefetch_tma_descriptor(&args.w_map);
-    if constexpr (!T::kQuantizes) cute::prefetch_tma_descriptor(&args.a_map);
-    if (args.has_out_map) cute::prefetch_tma_descriptor(&args.out_map);
-  }
+  if (cute::elect_one_sync()) set_up<T>(args, warp);
   __syncthreads();
-  if (args.plan.cluster_rows * args.plan.cluster_columns > 1) {
+  const ClusterRole role(args);
+  if (args.plan.splits > 1) {
+    if (warp < T::kMathWarps && args.layout.staging != 0) cute::cluster_arrive_relaxed();  // see split_k.cuh
+  } else if (args.plan.cluster_size() > 1) {
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
   }
@@ -124,8 +117,10 @@ __global__ void __maxnreg__(T::kLaunchRegisters) gemm_kernel(const __grid_consta
       load_codes<T>(args, role);
     } else if (warp == T::kMathWarps + 1) {
       schedule_tiles<T>(args, role);
-    } else {
+    } else if (warp < T::kMathWarps + 4) {
       load_scales<T>(args, role, warp - T::kMathWarps - 2);
+    } else if constexpr (T::kQuantizes) {
+      quantize_tokens<T>(args, role, warp - T::kMathWarps - 4);
     }
   }
 }

@@ -31,13 +31,14 @@ template <class T, bool kSharedTokens, bool kSharedWeights>
 __device__ __forceinline__ void load_codes_for_cluster(const Arguments& args, const ClusterRole& role) {
   using Hint = cute::TMA::CacheHintSm90;
   const Shared<T> shared{args.layout};
-  Control& control = shared.control();
+  Control& control = control_block();
   const Plan& plan = args.plan;
   const int down = kSharedWeights ? args.scheduler.rank_down(role.tile_rank) : 0;
   const int across = kSharedTokens ? args.scheduler.rank_across(role.tile_rank) : 0;
   const int token_share = across * (T::kTokens / 2), weight_share = down * (T::kWeights / 2);
 
   Cursor stage;
+  bool first_tile = true;
   for_each_tile(control, [&](const Tile tile, Cursor) {
     const CodeLoader<kSharedTokens> tokens{&args.a_map,
                                            shared.tokens(0) + token_share * kBlockK,
@@ -53,25 +54,21 @@ __device__ __forceinline__ void load_codes_for_cluster(const Arguments& args, co
                                              plan.stream_weights ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL};
     wait_for_previous_kernel();
     if (cute::elect_one_sync()) {
+      if (first_tile) control.previous_kernel_done.arrive();
       Cursor next = stage;
-      int prefetch_at = plan.run_ahead ? role.blocks.begin : -1;  // EXPERIMENT
 #pragma unroll 1
       for (int block = role.blocks.begin; block < role.blocks.end; ++block, next.advance(plan.stages)) {
         const Barrier& full = control.stage_full[next.index];
         next.wait_free(control.stage_free);
-        if (block == prefetch_at) {
-          prefetch_at += plan.wide_blocks;
-          const int ahead = block + (plan.run_ahead - 1) * plan.wide_blocks;
-          if (ahead < role.blocks.end)
-            cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&args.w_prefetch_map, ahead * (kBlockK / 4), tile.column,
-                                                   tile.batch);
-        }
         weights.load(next.index * T::kCodeBytes, full, block * kBlockK);
-        if constexpr (!T::kQuantizes) tokens.load(next.index * T::kCodeBytes, full, block * kBlockK);
-        full.arrive_and_expect_tx(args.stage_bytes);
+        const Barrier& tokens_full = T::kQuantizes ? control.tokens_full[next.index] : full;
+        tokens.load(next.index * T::kCodeBytes, tokens_full, block * kBlockK);
+        if constexpr (T::kQuantizes) tokens_full.arrive_and_expect_tx(args.token_bytes);
+        full.arrive_and_expect_tx(args.weight_bytes + (T::kQuantizes ? 0 : args.token_bytes));
       }
     }
     __syncwarp();
+    first_tile = false;
     const unsigned steps = stage.index + role.blocks.end - role.blocks.begin;
     stage = {int(steps % plan.stages), stage.phase ^ (steps / plan.stages & 1)};
   });

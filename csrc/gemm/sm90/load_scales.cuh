@@ -1,170 +1,149 @@
-// The scale warps: read scales of any type and strides, and put them in the stages as fp32. In the
-// variants that quantize, they make the tokens' codes and scales as well.
+// The two scale warps: read scales of any type and strides, and hand them to the math warps as fp32, in
+// chunks of several K blocks. Each instruction here delays a math warp, so little is done for each block.
 #pragma once
 
+#include "common/elements.cuh"
 #include "common/launch.cuh"
 #include "gemm/sm90/shared_memory.cuh"
-#include "quantize/encode.cuh"
 
 namespace fp8blk::sm90 {
 
-// Reads kCount scales of each of kGroups groups into registers, lane by lane, and later stores them.
-// All loads are issued before any is used, so their latencies overlap.
-template <int kCount, int kGroups>
-class ScaleReader {
-  static constexpr int kPerLane = ceil_div(kCount, 32);
+// Carries one operand's scales for kParts promotions, kCount each, through a warp's registers. All loads are
+// issued before any is used, so their latencies overlap.
+template <int kCount, int kParts>
+class ScaleCarrier {
+  static_assert(32 % kCount == 0 || kCount % 32 == 0);
+  static constexpr int kLoads = ceil_div(kCount * kParts, 32);
 
  public:
-  // `row_of(i)` is the row that holds this lane's i-th scale. Strides fit 32 bits, so that an address is
-  // one multiply-add.
+  // `row_of(i)` is the row of the tile's scale i. Strides fit 32 bits, so an address is one multiply-add.
   template <class F>
-  __device__ __forceinline__ void fetch(const View& scales, const char* base,
-                                        const unsigned (&groups)[kGroups], F row_of) {
+  __device__ __forceinline__ void load(const View& scales, int batch, ScaleGroups groups, int first_part,
+                                       F row_of) {
     const uint64_t row_stride = uint32_t(scales.row_stride), column_stride = uint32_t(scales.column_stride);
+    const char* base = scales.row(batch, 0);
     with_bits_type(scales.element, [&]<class Bits>(Bits) {
       const unsigned packing = sizeof(Bits) == 1 && scales.element == Element::kPackedExponents ? 2 : 0;
 #pragma unroll
-      for (int g = 0; g < kGroups; ++g) {
-        const char* column = base + (groups[g] >> packing) * column_stride + groups[g] % (1u << packing);
-#pragma unroll
-        for (int i = 0; i < kPerLane; ++i) {
-          bits_[g][i] = *reinterpret_cast<const Bits*>(column + unsigned(row_of(i)) * row_stride);
-        }
+      for (int i = 0; i < kLoads; ++i) {
+        const unsigned group = groups.of_part(first_part + 32 * i / kCount + lane_ / kCount);
+        const char* column = base + (group >> packing) * column_stride + group % (1u << packing);
+        const unsigned row = row_of(32 * i % kCount + lane_ % kCount);
+        bits_[i] = __ldcg(reinterpret_cast<const Bits*>(column + row * row_stride));
       }
     });
   }
 
-  __device__ __forceinline__ void widen(Element element) {
-    if (element == Element::kFloat32) return;
+  // For fp32 scales of neighbouring rows, from a 16-byte boundary: a quarter of the instructions.
+  __device__ __forceinline__ void load_vectors(const char* first_row, uint32_t column_stride, int rows,
+                                               ScaleGroups groups, int first_part) {
 #pragma unroll
-    for (auto& group : bits_) {
-#pragma unroll
-      for (uint32_t& bits : group) bits = __float_as_uint(bits_to_float(bits, element));
+    for (int i = 0; i < kLoads; i += 4) {
+      const unsigned index = 32 * i + 4 * lane_;
+      const char* column = first_row + uint64_t{groups.of_part(first_part + index / kCount)} * column_stride;
+      const uint4 v = __ldcg(reinterpret_cast<const uint4*>(column + 4 * min(index % kCount, rows - 4)));
+      bits_[i] = v.x, bits_[i + 1] = v.y, bits_[i + 2] = v.z, bits_[i + 3] = v.w;
     }
   }
 
-  __device__ __forceinline__ void store(int group, float* destination) const {
+  __device__ __forceinline__ void store(Element element, float* to) {
+    if (element != Element::kFloat32) {
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      const int index = 32 * i + lane_index();
-      if (kCount % 32 == 0 || index < kCount) destination[index] = __uint_as_float(bits_[group][i]);
+      for (int i = 0; i < kLoads; ++i) bits_[i] = __float_as_uint(bits_to_float(bits_[i], element));
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int index = 32 * i + lane_;
+      if (32 * i + 32 <= kCount * kParts || index < kCount * kParts) to[index] = __uint_as_float(bits_[i]);
+    }
+  }
+
+  __device__ __forceinline__ void store_vectors(float* to) const {
+#pragma unroll
+    for (int i = 0; i < kLoads; i += 4) {
+      reinterpret_cast<uint4*>(to)[8 * i + lane_] = {bits_[i], bits_[i + 1], bits_[i + 2], bits_[i + 3]};
     }
   }
 
  private:
-  uint32_t bits_[kGroups][kPerLane];
+  const unsigned lane_ = recomputed_from(lane_index()) & 31;
+  uint32_t bits_[kLoads];
 };
 
-// Quantizes one K block of a tile's tokens, four rows at a time and eight lanes to a row.
+// Dead rows take a live row's scales.
 template <class T>
-class TokenQuantizer {
-  static constexpr int kPasses = T::kTokens / 4;
-
- public:
-  __device__ __forceinline__ void fetch(const GemmParams& params, const Tile& tile, int block) {
-    const int column = block * kBlockK + lane_index() % 8 * kStrip;
-    const char* address = params.a.row(0, tile.row + lane_index() / 8) + 2 * int64_t{column};
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass, address += 4 * params.a.row_stride) {
-      raw_[pass].clear();
-      if (tile.row + 4 * pass + lane_index() / 8 < tile.row_end && column < params.shape.k) {
-        raw_[pass].load_aligned(address);
-      }
+__device__ __forceinline__ void load_token_scales(const Arguments& args, const Tile& tile, int first_part,
+                                                  float* to) {
+  constexpr int kParts = T::kChunkBlocks * T::kParts;
+  const View& scales = args.params.a_scales;
+  const int batch = token_batch(args, tile), rows = min(args.params.shape.m - tile.row, T::kTokens);
+  // Batches are what fits the registers.
+  if (T::kTokens >= 64 && args.has_vector_scales && rows > 0 && (tile.row | rows) % 4 == 0) {
+    constexpr int kBatch = T::kTokens > 128 ? 2 : kParts;
+#pragma unroll 1
+    for (int part = 0; part < kParts; part += kBatch) {
+      ScaleCarrier<T::kTokens, kBatch> carrier;
+      carrier.load_vectors(scales.row(batch, 0) + 4 * int64_t{tile.row}, scales.column_stride, rows,
+                           args.groups, first_part + part);
+      carrier.store_vectors(to + part * T::kTokens);
+    }
+  } else {
+    constexpr int kBatch = least(256 / T::kTokens, kParts);
+#pragma unroll 1
+    for (int part = 0; part < kParts; part += kBatch) {
+      ScaleCarrier<T::kTokens, kBatch> carrier;
+      carrier.load(scales, batch, args.groups, first_part + part,
+                   [&](int i) { return min(tile.row + i, tile.row_end - 1); });
+      carrier.store(scales.element, to + part * T::kTokens);
     }
   }
+}
 
-  __device__ __forceinline__ void store(const GemmParams& params, const Tile& tile, char* codes,
-                                        float* scales) {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      if (tile.row + 4 * pass >= tile.row_end) break;
-      Strip values;
-      if (params.a.element == Element::kBFloat16) {
-        raw_[pass].widen(values);
-      } else {
-        __builtin_bit_cast(RawStrip<Element::kFloat16>, raw_[pass]).widen(values);
-      }
-      const QuantizedStrip strip = quantize_strip(values, 8, kDefaultEps, params.scale_format);
-      const int row = 4 * pass + lane_index() / 8, chunk = lane_index() % 8;
-      // The 128-byte swizzle, as TMA would have written it.
-      *reinterpret_cast<uint4*>(codes + row * kBlockK + (chunk ^ row % 8) * 16) = strip.codes;
-      if (chunk == 0) scales[row] = strip.scale;
-    }
-    cutlass::arch::fence_view_async_shared();
+template <class T>
+__device__ __forceinline__ void load_chunk(const Arguments& args, const Tile& tile, int block, int slot) {
+  const Shared<T> shared{args.layout};
+  const GemmParams& params = args.params;
+  ScaleCarrier<T::kWeightScaleSlots, T::kChunkBlocks * T::kParts> weights;
+  weights.load(params.w_scales, tile.batch, args.groups, block * T::kParts, [&](int i) {
+    return args.block_n.divide(min(tile.column + i * T::kWeightsPerScale, params.shape.n - 1));
+  });
+  if constexpr (!T::kQuantizes)
+    load_token_scales<T>(args, tile, block * T::kParts, shared.token_scales(slot));
+  weights.store(params.w_scales.element, shared.weight_scales(slot));
+}
+
+template <class T>
+__device__ __forceinline__ void load_bias(const GemmParams& params, const Tile& tile, float* to) {
+#pragma unroll 2
+  for (int i = lane_index(); i < T::kWeights; i += 32) {
+    to[i] = load_float(params.bias.at(tile.batch, 0, min(tile.column + i, params.shape.n - 1)),
+                       params.bias.element);
   }
+}
 
- private:
-  RawStrip<Element::kBFloat16> raw_[kPasses];
-};
-
-// The warps take K blocks in turn, and each fetches a few of its blocks at once. A warp's next stage is
-// less than a lap ahead of its last, or its wait could mistake the phase: stages >= T::kScaleWarps.
+// The warps take chunks in turn. Chunks are freed in order, so neither can mistake a phase.
 template <class T>
 __device__ __forceinline__ void load_scales(const Arguments& args, const ClusterRole& role, int warp) {
-  constexpr int kWeightsPerLane = ceil_div(T::kWeightScales, 32);
-  constexpr int kRegistersPerBlock = T::kParts * (ceil_div(T::kTokens, 32) + kWeightsPerLane);
-  constexpr int kBlocks =
-      T::kQuantizes ? 1 : clamped((T::kFeedRegisters - 24) / 2 / kRegistersPerBlock, 1, 4);
-  constexpr int kGroups = kBlocks * T::kParts;
   const Shared<T> shared{args.layout};
-  Control& control = shared.control();
-  const GemmParams& params = args.params;
-
-  Cursor stage{warp};
-  int block = role.blocks.begin + warp;
-  for_each_tile(control, [&](const Tile tile, Cursor) {
-    int weight_rows[kWeightsPerLane];
-#pragma unroll
-    for (int i = 0; i < kWeightsPerLane; ++i) {
-      const int index = min(32 * i + lane_index(), T::kWeightScales - 1);
-      const unsigned row = min(tile.column + index * T::kWeightsPerScale, params.shape.n - 1);
-      weight_rows[i] = row / params.shape.block_n;
+  Control& control = control_block();
+  wait_for_previous_kernel();
+  Cursor chunk;
+  bool my_turn = warp == 0;
+  for_each_tile(control, [&](const Tile& tile, Cursor slot) {
+#pragma unroll 1
+    for (int block = role.blocks.begin; block < role.blocks.end; block += T::kChunkBlocks) {
+      if (my_turn) {
+        chunk.wait_free(control.chunk_free);
+        load_chunk<T>(args, Tile(tile), block, chunk.index);
+        warp_arrive(control.chunk_full[chunk.index]);
+      }
+      my_turn = !my_turn;
+      chunk.advance(kChunkSlots);
     }
-    const char* token_base = params.a_scales.row(token_batch(args, tile), 0);
-    const char* weight_base = params.w_scales.row(tile.batch, 0);
-    // Keeps the work above ahead of the wait.
-#pragma unroll
-    for (int i = 0; i < kWeightsPerLane; ++i) asm volatile("" : "+r"(weight_rows[i]));
-    wait_for_previous_kernel();
-
-    while (block < role.blocks.end) {
-      unsigned groups[kGroups];
-#pragma unroll
-      for (int g = 0; g < kGroups; ++g) {
-        groups[g] = args.groups.of_part((block + g / T::kParts * T::kScaleWarps) * T::kParts + g % T::kParts);
-      }
-      ScaleReader<T::kWeightScales, kGroups> weights;
-      std::conditional_t<T::kQuantizes, TokenQuantizer<T>, ScaleReader<T::kTokens, kGroups>> tokens;
-      weights.fetch(params.w_scales, weight_base, groups, [&](int i) { return weight_rows[i]; });
-      if constexpr (T::kQuantizes) {
-        tokens.fetch(params, tile, block);
-      } else {
-        tokens.fetch(params.a_scales, token_base, groups,
-                     [&](int i) { return min(tile.row + 32 * i + lane_index(), tile.row_end - 1); });
-        tokens.widen(params.a_scales.element);
-      }
-      weights.widen(params.w_scales.element);
-
-#pragma unroll
-      for (int b = 0; b < kBlocks; ++b) {
-        if (block >= role.blocks.end) break;
-        stage.wait_free(control.stage_free);
-#pragma unroll
-        for (int part = 0; part < T::kParts; ++part) {
-          float* token_scales = shared.token_scales(stage.index, part);
-          if constexpr (T::kQuantizes) {
-            tokens.store(params, tile, shared.tokens(stage.index), token_scales);
-          } else {
-            tokens.store(b * T::kParts + part, token_scales);
-          }
-          weights.store(b * T::kParts + part, shared.weight_scales(stage.index, part));
-        }
-        warp_arrive(control.stage_full[stage.index]);
-        stage.advance(args.plan.stages, T::kScaleWarps);
-        block += T::kScaleWarps;
-      }
+    if (warp == 1 && args.params.bias.data != nullptr) {
+      load_bias<T>(args.params, tile, shared.bias(slot.index));
+      warp_arrive(control.bias_full[slot.index]);
     }
-    block -= role.blocks.end - role.blocks.begin;
   });
 }
 

@@ -15,55 +15,78 @@ using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 struct Control {
   Tile tiles[kTileSlots];
-  Barrier stage_full[kMaxStages], stage_free[kMaxStages];
+  Barrier tokens_full[kMaxStages], stage_full[kMaxStages], stage_free[kMaxStages];
+  Barrier chunk_full[kChunkSlots], chunk_free[kChunkSlots];
   Barrier tile_full[kTileSlots], bias_full[kTileSlots], tile_free[kTileSlots];
-  Barrier partial_sums_full;
+  Barrier staging_full, staging_free, inbox_full, previous_kernel_done;
+  volatile uint32_t sinks[16];  // one for each warp: keeps a load whose value nobody needs
 };
-static_assert(sizeof(Control) <= kBarrierBytes);
+static_assert(sizeof(Control) <= kControlBytes);
 
 extern __shared__ __align__(1024) char shared_bytes[];
+
+__device__ __forceinline__ Control& control_block() { return *reinterpret_cast<Control*>(shared_bytes); }
+__device__ __forceinline__ char* stages() { return shared_bytes + kControlBytes; }
 
 template <class T>
 struct Shared {
   const SharedLayout& layout;
 
-  __device__ __forceinline__ char* tokens(int stage) const { return shared_bytes + stage * T::kCodeBytes; }
-  __device__ __forceinline__ char* weights(int stage) const { return tokens(stage) + T::kTokens * kBlockK; }
-  __device__ __forceinline__ float* token_scales(int stage, int part) const {
-    return reinterpret_cast<float*>(shared_bytes + layout.scales) +
-           (stage * T::kParts + part) * T::kScalesPerPart;
+  __device__ __forceinline__ char* tokens(int stage) const { return stages() + stage * T::kCodeBytes; }
+  __device__ __forceinline__ char* weights(int stage) const { return tokens(stage) + T::kTokenBytes; }
+  // A chunk holds its token scales, part by part, and then its weight scales.
+  __device__ __forceinline__ float* token_scales(int chunk) const {
+    return reinterpret_cast<float*>(stages() + layout.scales) + chunk * T::kChunkFloats;
   }
-  __device__ __forceinline__ float* weight_scales(int stage, int part) const {
-    return token_scales(stage, part) + T::kTokens;
+  __device__ __forceinline__ float* weight_scales(int chunk) const {
+    return token_scales(chunk) + T::kChunkBlocks * T::kParts * T::kTokens;
+  }
+  // The token scales that the quantizer warps made.
+  __device__ __forceinline__ float* made_scales(int stage) const {
+    return reinterpret_cast<float*>(stages() + layout.made_scales) + stage * T::kTokens;
   }
   __device__ __forceinline__ float* bias(int slot) const {
-    return reinterpret_cast<float*>(shared_bytes + layout.bias) + slot * T::kWeights;
+    return reinterpret_cast<float*>(stages() + layout.bias) + slot * T::kWeights;
   }
-  __device__ __forceinline__ char* staging() const { return shared_bytes + layout.staging; }
-  __device__ __forceinline__ Control& control() const {
-    return *reinterpret_cast<Control*>(shared_bytes + layout.barriers);
-  }
+  __device__ __forceinline__ char* staging() const { return stages() + layout.staging; }
 };
+
+// Sleeps until the phase ends. CUTLASS's wait spins, which takes issue slots from the math warps.
+__device__ __forceinline__ void wait(const Barrier& barrier, uint32_t phase) {
+  asm volatile(
+      "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000; @!done "
+      "bra AGAIN; }" ::"r"(cute::cast_smem_ptr_to_uint(&barrier)),
+      "r"(phase)
+      : "memory");
+}
 
 // A place in a ring of buffers. `phase` flips with each lap.
 struct Cursor {
   int index = 0;
   uint32_t phase = 0;
 
-  // By at most one lap.
-  __device__ __forceinline__ void advance(int ring_size, int steps = 1) {
-    index += steps;
-    if (index >= ring_size) index -= ring_size, phase ^= 1;
+  __device__ __forceinline__ void advance(int ring_size) {
+    if (++index == ring_size) index = 0, phase ^= 1;
   }
-  __device__ __forceinline__ void wait_full(const Barrier* full) const { full[index].wait(phase); }
+  __device__ __forceinline__ void wait_full(const Barrier* full) const { wait(full[index], phase); }
   // Passes at once in the first lap.
-  __device__ __forceinline__ void wait_free(const Barrier* free) const { free[index].wait(phase ^ 1); }
+  __device__ __forceinline__ void wait_free(const Barrier* free) const { wait(free[index], phase ^ 1); }
 };
 
 // One arrival for the warp, after all that its lanes have done so far.
 __device__ __forceinline__ void warp_arrive(const Barrier& barrier) {
   __syncwarp();
-  if (lane_index() == 0) barrier.arrive();
+  // Predicated: after a branch, ptxas may no longer see that the warp is converged, and keep wgmma's
+  // descriptors out of the uniform registers.
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                   cute::cast_smem_ptr_to_uint(&barrier)),
+               "r"(lane_index())
+               : "memory");
+}
+
+template <class T>
+__device__ __forceinline__ void sync_math_warps() {
+  asm volatile("bar.sync 1, %0;" ::"n"(32 * T::kMathWarps) : "memory");
 }
 
 // Calls `f(tile, slot)` for each tile that the scheduler warp hands out. A whole warp calls.
@@ -88,7 +111,7 @@ struct ClusterRole {
     cluster = cute::cluster_id_in_grid().x;
     split_rank = args.plan.splits > 1 ? rank : 0;
     tile_rank = rank - split_rank;
-    blocks = split_blocks(args.params.shape.k_blocks(), args.plan.splits, split_rank);
+    blocks = {args.split_points[split_rank], args.split_points[split_rank + 1]};
   }
 };
 

@@ -1,64 +1,115 @@
-// Summing a tile whose K is split over a cluster. Fragments are dealt out to the CTAs in turn. Every CTA
-// sends each fragment to its owner, which adds them in the order of K and stores the result.
+// Summing a tile whose K is split over a cluster. Each CTA lays its partial sums out in its outbox, row by
+// row, and sends every other CTA a share. It then adds up its own share in the order of K, and stores it.
 #pragma once
 
 #include "gemm/sm90/epilogue.cuh"
 
 namespace fp8blk::sm90 {
 
-template <class T>
-__device__ __forceinline__ int owned_fragments(int splits, int rank) {
-  return ceil_div(unsigned(T::kMathWarps * T::kSlabs * T::kFragments - rank), unsigned(splits));
+// Copies into the CTA `rank`, and counts the bytes on its copy of `barrier`.
+__device__ __forceinline__ void send(const void* from, const void* to, int bytes, const Barrier& barrier,
+                                     int rank) {
+  const auto remote = [&](const void* own) {
+    return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), rank);
+  };
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          remote(to)),
+      "r"(cute::cast_smem_ptr_to_uint(from)), "r"(bytes), "r"(remote(&barrier))
+      : "memory");
 }
 
-// Writes 16 bytes to the CTA `rank`, and counts them on its copy of `barrier`.
-__device__ __forceinline__ void send(const float* values, const void* destination, const Barrier& barrier,
-                                     int rank) {
-  asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-          cute::set_block_rank(cute::cast_smem_ptr_to_uint(destination), rank)),
-      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]),
-      "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(&barrier), rank))
-      : "memory");
+template <class T>
+__device__ __forceinline__ void fill_outbox(float* outbox, const Accumulator<T>& sum, int warp) {
+#pragma unroll
+  for (int slab = 0; slab < T::kSlabs; ++slab) {
+#pragma unroll
+    for (int i = 0; i < 4 * T::kFragments; i += T::kSwapped ? 1 : 2) {
+      const auto [token, weight] = token_and_weight<T>(T::mma_row(warp, slab), i / 4 * 8, i % 4);
+      float* to = outbox + token * T::kOutboxPitch + weight;
+      if constexpr (T::kSwapped) {
+        *to = sum[slab][i];
+      } else {
+        *reinterpret_cast<float2*>(to) = {sum[slab][i], sum[slab][i + 1]};
+      }
+    }
+  }
+}
+
+// Stores the first `count` of four neighbouring results.
+__device__ __forceinline__ void store_quad(char* to, Element element, float4 values, int count,
+                                           bool aligned) {
+  if (aligned && element == Element::kFloat32) {
+    *reinterpret_cast<float4*>(to) = values;
+  } else if (aligned) {
+    *reinterpret_cast<uint2*>(to) = {pack_pair(values.x, values.y, element),
+                                     pack_pair(values.z, values.w, element)};
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < min(count, 4); ++i, values = {values.y, values.z, values.w, 0}) {
+      store_float(to + i * bytes_of(element), element, values.x);
+    }
+  }
 }
 
 template <class T>
 __device__ __forceinline__ void reduce_and_store_tile(const Arguments& args, const Tile& tile,
                                                       const Accumulator<T>& sum, const float* bias, int warp,
                                                       int rank) {
-  const int splits = args.plan.splits;
-  const Barrier& full = Shared<T>{args.layout}.control().partial_sums_full;
-  float4* inbox = reinterpret_cast<float4*>(shared_bytes) + lane_index();  // [owned fragment][sender][lane]
-  const unsigned reciprocal = 65535u / splits + 1;                         // divides exactly up to 8191
-  const int owned = owned_fragments<T>(splits, rank);
-  const FragmentWriter<T> writer(args, tile);
+  constexpr unsigned kRowQuads = T::kOutboxPitch / 4;  // shares are counted in quads of four floats
+  const Shared<T> shared{args.layout};
+  const Barrier& inbox_full = control_block().inbox_full;
+  const int splits = args.plan.splits, share = args.quads_in_share;
+  const int live_quads = min(tile.row_end - tile.row, T::kTokens) * kRowQuads;
+  const auto quads_of = [&](int owner) { return clamped(live_quads - owner * share, 0, share); };
+  float4* outbox = reinterpret_cast<float4*>(shared.staging());
+  float4* inbox = outbox + T::kTokens * kRowQuads;  // a share from each CTA
 
-  // The inbox lies in the stages, so every CTA must be done with them. The other warps count as
-  // arrived when they exit.
-  cute::cluster_arrive_relaxed();
+  // The cluster barrier says that all inboxes are ready. Those that have their own room were from the start.
+  // Only math warps arrive: the others count when they exit, and an exit after arriving hangs the barrier.
+  if (args.layout.staging == 0) {
+    sync_math_warps<T>();
+    cute::cluster_arrive_relaxed();
+  }
+  fill_outbox<T>(reinterpret_cast<float*>(outbox), sum, warp);
+  cutlass::arch::fence_view_async_shared();
+  sync_math_warps<T>();
   cute::cluster_wait();
-#pragma unroll
-  for (int i = 0; i < T::kSlabs * T::kFragments; ++i) {
-    const int fragment = i * T::kMathWarps + warp, place = fragment * reciprocal >> 16;
-    send(sum[i / T::kFragments] + i % T::kFragments * 4, inbox + (place * splits + rank) * 32, full,
-         fragment - place * splits);
-  }
-
-  full.wait(0);
+  if (cute::elect_one_sync()) {
 #pragma unroll 1
-  for (int place = warp; place < owned; place += T::kMathWarps) {
-    float total[4] = {};
-#pragma unroll
-    for (int sender = 0; sender < kMaxCluster; ++sender) {
-      const float4 part = sender < splits ? inbox[(place * splits + sender) * 32] : float4{};
-      total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+    for (int owner = warp; owner < splits; owner += T::kMathWarps) {
+      if (owner == rank) {
+        inbox_full.arrive_and_expect_tx((splits - 1) * quads_of(rank) * 16);
+      } else if (quads_of(owner) > 0) {
+        send(outbox + owner * share, inbox + rank * share, quads_of(owner) * 16, inbox_full, owner);
+      }
     }
-    const unsigned fragment = place * splits + rank, i = fragment / T::kMathWarps;
-    const int mma_row = T::mma_row(fragment % T::kMathWarps, i / T::kFragments);
-    const int mma_column = i % T::kFragments * 8;
-    if (bias != nullptr) add_bias<T>(total, bias, mma_row, mma_column);
-    writer.store(total, args.params.out.element, mma_row, mma_column);
   }
+  __syncwarp();
+
+  const View& out = args.params.out;
+  char* origin = out.at(tile.batch, tile.row, tile.column);
+  const int columns = min(args.params.shape.n - tile.column, T::kWeights), quads = quads_of(rank);
+  wait(inbox_full, 0);
+  // Its second phase says that all shares have landed, so that no CTA exits while its outbox is being read.
+  cute::cluster_arrive_relaxed();
+#pragma unroll 1
+  for (int quad = threadIdx.x; quad < quads; quad += 32 * T::kMathWarps) {
+    const unsigned index = rank * share + quad;
+    const int token = index / kRowQuads, weight = index % kRowQuads * 4;
+    if (weight >= columns) continue;
+    float4 total{};
+    const auto add = [&](float4 part) {
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    };
+#pragma unroll 4
+    for (int sender = 0; sender < splits; ++sender)
+      add(*(sender == rank ? outbox + index : inbox + sender * share + quad));
+    if (bias != nullptr) add(*reinterpret_cast<const float4*>(bias + weight));
+    store_quad(origin + token * out.row_stride + weight * int(out.column_stride), out.element, total,
+               columns - weight, args.params.shape.n % 4 == 0);
+  }
+  cute::cluster_wait();
 }
 
 }  // namespace fp8blk::sm90

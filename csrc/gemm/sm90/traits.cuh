@@ -12,15 +12,14 @@ struct Traits {
   static constexpr Variant kVariant = kVariants[kIndex];
   static constexpr int kTokens = kVariant.tokens;
   static constexpr int kWeights = kVariant.weights;
-  static constexpr bool kSwapped = kVariant.swapped;
-  static constexpr bool kQuantizes = kVariant.quantizes;
-  static constexpr int kParts = kVariant.parts;
-  static constexpr int kInFlight = kVariant.in_flight;
-  static constexpr int kUnroll = kVariant.unroll;
+  static constexpr bool kSwapped = kVariant.swapped();
+  static constexpr bool kQuantizes = kVariant.quantizes();
+  static constexpr int kParts = kVariant.parts();
+  static constexpr int kBuffers = kVariant.buffers;
 
   static constexpr int kMathGroups = kVariant.math_groups;
   static constexpr int kMathWarps = 4 * kMathGroups;
-  static constexpr int kScaleWarps = kVariant.scale_warps();
+  static constexpr int kQuantizerWarps = 4 * (kVariant.feed_groups() - 1);
   static constexpr int kMathRegisters = kVariant.math_registers;
   static constexpr int kFeedRegisters = kVariant.feed_registers;
   static constexpr int kLaunchRegisters = kVariant.launch_registers();
@@ -31,12 +30,15 @@ struct Traits {
 
   static constexpr int kWeightsPerScale = kVariant.weights_per_scale();
   static constexpr int kWeightScales = kVariant.weight_scales();
-  static constexpr int kScalesPerPart = kVariant.scales_per_part();
+  static constexpr int kWeightScaleSlots = kVariant.weight_scale_slots();
+  static constexpr int kChunkBlocks = kVariant.chunk_blocks();
+  static constexpr int kChunkFloats = kVariant.chunk_floats();
+  static constexpr int kOutboxPitch = kVariant.outbox_pitch();
+  static constexpr int kTokenBytes = kVariant.token_bytes();
   static constexpr int kCodeBytes = kVariant.code_bytes();
 
   static_assert(kSlabs * kSlabRows * kMathGroups == kVariant.mma_rows() && kMmaColumns % 16 == 0);
   static_assert(kLaunchRegisters % 8 == 0 && kLaunchRegisters * kVariant.threads() <= 65536);
-  static_assert(kSwapped || kParts == 1);
 
   // A warp's first row on wgmma's 64-row side. Warpgroups take slabs in turn, so that a short tile
   // still spreads over them.
@@ -50,13 +52,23 @@ struct Traits {
 template <class T>
 using Accumulator = float[T::kSlabs][T::kFragments * 4];
 
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
 template <int kCount, class F>
 __device__ __forceinline__ void static_for(F f) {
   [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
-    (f(std::integral_constant<int, kIndices>{}), ...);
+    (f(Constant<kIndices>{}), ...);
   }(std::make_integer_sequence<int, kCount>{});
 }
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
+
+// Hides a value's origin. What depends on it is then computed where it is used, instead of being hoisted out
+// of the loops around it and kept in registers that are scarce.
+__device__ __forceinline__ int recomputed_from(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 }  // namespace fp8blk::sm90

@@ -1,0 +1,92 @@
+// A kernel is a chain of K blocks on its busiest SM, running beside a stream of bytes from DRAM. Its time is
+// a soft maximum of the two, and a block's is a soft maximum of what can hold a block up.
+#include "gemm/cost_model.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace fp8blk::sm90 {
+namespace {
+
+constexpr double kMegabyte = 1e6;
+
+double soft_maximum(std::initializer_list<double> values, double sharpness) {
+  const double largest = std::max(values);
+  double sum = 0;
+  for (const double value : values) sum += std::pow(value / largest, sharpness);
+  return largest * std::pow(sum, 1 / sharpness);
+}
+
+// The mean over the rows that a weight may meet: an expert's count is only known roughly.
+struct RowCover {
+  double units = 0;
+  double live_slabs = 0;  // share of the units' slabs that hold rows
+
+  RowCover(const PlanRequest& request, int unit_rows) {
+    const int samples = request.shape.routing == Routing::kDense ? 1 : 8;
+    double slabs = 0;
+    for (int i = 0; i < samples; ++i) {
+      const double rows = std::min(request.expected_m * (0.5 + (i + 0.5) / samples), double(request.shape.m));
+      units += std::ceil(rows / unit_rows) / samples;
+      slabs += std::ceil(rows / kSlabRows) / samples;
+    }
+    live_slabs = std::min(slabs * kSlabRows / (units * unit_rows), 1.0);
+  }
+};
+
+}  // namespace
+
+double estimate_microseconds(const PlanRequest& request, const Plan& plan, const Capacity& capacity,
+                             const CostConstants& c) {
+  const GemmShape& shape = request.shape;
+  const Variant& variant = kVariants[plan.variant];
+  const RowCover cover(request, variant.tokens * plan.cluster_rows);
+  const double units =
+      request.expected_batches * cover.units * ceil_div(shape.n, variant.weights * plan.cluster_columns);
+  const double ctas = std::min<double>(units, plan.clusters) * plan.cluster_size(),
+               sms = capacity.clusters[1];
+  const bool half_sm = plan.layout().total <= kHalfSmBytes && variant.can_share_sm();
+  const bool overlaps = half_sm || 2 * ctas <= sms;
+
+  const double rows = double(request.expected_batches) * request.expected_m;
+  const double weight_megabytes = double(request.expected_batches) * shape.n * shape.k / kMegabyte;
+  const double stream =
+      (weight_megabytes + rows * (shape.k + 2 * c.write_weight * shape.n) / kMegabyte) / c.dram_rate;
+
+  const int token_rows = std::min(variant.tokens, shape.m);
+  const double tokens = token_rows * (variant.quantizes() ? 2 : 1) * kBlockK / kMegabyte;
+  const double weights = variant.weights * kBlockK / kMegabyte;
+  const double multiply =
+      c.block[plan.variant] * (1 - (variant.swapped() ? 0 : c.dead_slab_saving * (1 - cover.live_slabs)));
+  const double prefetched = shape.routing == Routing::kDense && overlaps
+                                ? std::min(kPrefetchBytes / kMegabyte / weight_megabytes, 1.0)
+                                : 0;
+  const double latency =
+      std::lerp(c.dram_latency, c.l2_latency, plan.stream_weights ? prefetched : 1 - 1 / cover.units) +
+      (plan.cluster_rows * plan.cluster_columns > 1 ? c.multicast_latency : 0);
+  const double block =
+      soft_maximum({multiply, variant.quantizes() ? c.quantize_pass * ceil_div(shape.m, 4) : 0,
+                    (tokens + weights) / c.sm_rate,
+                    ctas * (tokens / plan.cluster_columns + weights / plan.cluster_rows) / c.l2_rate,
+                    latency / (plan.stages - 1)},
+                   c.block_sharpness);
+
+  const double exact_waves = units / std::min<double>(units, plan.clusters),
+               whole_waves = std::ceil(exact_waves - 1e-9);
+  const double busy = exact_waves / whole_waves * ctas / sms;
+  const double slowdown =
+      1 - c.power_share * (1 - busy) + (half_sm ? c.crowding * ctas / sms * (1 - ctas / sms) : 0);
+  double chain =
+      whole_waves * (ceil_div(shape.k_blocks(), plan.splits) * block + c.tile[plan.variant]) * slowdown;
+  if (plan.splits > 1) {
+    chain += c.split + c.split_per_cta * plan.splits +
+             c.split_per_megabyte * token_rows * variant.weights * 4 / kMegabyte * (1 - 1.0 / plan.splits);
+  }
+  const double start = (plan.cluster_size() > 1 ? c.cluster_start : 0);
+  const double quantizer = request.can_quantize && !variant.quantizes() ? c.quantizer_launch : 0;
+  return quantizer + start +
+         soft_maximum({c.chain_start[overlaps] + chain, c.stream_start[overlaps] + stream},
+                      c.total_sharpness);
+}
+
+}  // namespace fp8blk::sm90

@@ -1,0 +1,33 @@
+// How long a plan takes on an H100, close enough to choose among plans. Plain C++.
+#pragma once
+
+#include "gemm/plan.h"
+
+namespace fp8blk::sm90 {
+
+// Times are in microseconds and rates in megabytes a microsecond. benchmarks/tuning fits them all.
+struct CostConstants {
+  double block[kVariantCount];  // for a K block, when operands are never late
+  double tile[kVariantCount];   // added for each tile
+  double dead_slab_saving;      // share of `block` saved by a slab with no rows
+  double quantize_pass;         // for four token rows of a K block, in the variants that quantize
+  double sm_rate, l2_rate, dram_rate;
+  double write_weight;              // of a byte written to DRAM against one read
+  double l2_latency, dram_latency;  // what the stages have to cover
+  double multicast_latency;
+  double power_share;  // how far idle SMs speed up busy ones, through the power limit
+  double split, split_per_cta, split_per_megabyte;
+  double quantizer_launch;
+  // A CTA that leaves room for the next kernel's hides that one's start, and [1] applies.
+  double chain_start[2], stream_start[2];
+  double crowding;  // slowdown for the chance that two such CTAs of one kernel share an SM
+  double cluster_start;
+  double block_sharpness, total_sharpness;  // of the maxima over bottlenecks
+};
+
+extern const CostConstants kCostConstants;
+
+double estimate_microseconds(const PlanRequest& request, const Plan& plan, const Capacity& capacity,
+                             const CostConstants& constants = kCostConstants);
+
+}  // namespace fp8blk::sm90

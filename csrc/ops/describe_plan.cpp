@@ -1,0 +1,33 @@
+#include <array>
+#include <exception>
+#include <string>
+
+#include "gemm/sm90/gemm.h"
+#include "ops/product.h"
+
+// The kernel that `gemm`, or with `quantize` `linear`, gets under the ambient config. A device of -1 stands
+// for an H100.
+extern "C" __attribute__((visibility("default"))) const char* fp8blk_describe_plan(int m, int n, int k,
+                                                                                   int block_n, int block_k,
+                                                                                   int quantize, int device) {
+  using namespace fp8blk;
+  thread_local std::string text;
+  try {
+    const ops::Options options = ops::Options::from_word(-1);
+    const ops::BlockSize block{ops::BlockSide(block_n), ops::BlockSide(block_k)};
+    const GemmShape shape =
+        ops::product_shape(Routing::kDense, m, std::array<int64_t, 2>{n, k}, block, options.backend);
+    if (m <= 0 || n <= 0 || k <= 0) return "none: the product is empty";
+    if (options.backend == ops::Backend::kCutlass)
+      return "CUTLASS's stock blockwise GEMM: tiles of 128 tokens x 128 weights";
+    ops::Call call(device);
+    if (device >= 0) call.stream();  // makes the device current, or says why it has no kernels
+    const sm90::PlanRequest request{shape, 1, m, quantize != 0, options.batch_invariant, options.num_sms};
+    text = describe(choose_plan(request, device >= 0 ? sm90::capacity_of(device) : sm90::kH100Capacity));
+  } catch (const ops::Refused&) {
+    text = "none: each side of block_size must be positive or -1";
+  } catch (const std::exception& error) {
+    text = std::string("none: ") + error.what();
+  }
+  return text.c_str();
+}

@@ -1,0 +1,149 @@
+"""What every plan must satisfy, whatever the variants and the cost constants."""
+
+import math
+import random
+from types import SimpleNamespace
+
+import pytest
+from host_module import host
+
+H100_SMS, H100_SHARED_BYTES, MAX_CLUSTER = 132, 227 * 1024, 8
+DENSE, MASKED, GROUPED = host.Routing.dense, host.Routing.masked, host.Routing.grouped
+
+
+def random_arguments(chooser):
+    pick = chooser.choice
+    m = pick((1, 2, 7, 16, 17, 33, 64, 65, 128, 129, 300, 1025, 4096, 70001))
+    n = pick((1, 8, 63, 64, 129, 576, 2112, 7168, 151936))
+    k = pick((1, 32, 100, 128, 129, 576, 1024, 7168, 25600))
+    routing, batches = pick(
+        [(DENSE, 1)] * 5
+        + [(DENSE, 3), (DENSE, 128), (MASKED, 1), (MASKED, 32), (GROUPED, 8), (GROUPED, 1025)]
+    )
+    # A whole dimension reaches the planner as a block at least as large.
+    block_n = pick((128, 128, 128, 1, 3, 16, 32, 48, 64, 192, 256, n))
+    block_k = pick((128, 128, 128, 32, 64, 96, 160, 256, k))
+    return {
+        "m": m,
+        "n": n,
+        "k": k,
+        "batches": batches,
+        "routing": routing,
+        "expected_m": m if routing == DENSE else chooser.randint(1, m),
+        "block_size": (block_n, block_k),
+        "can_quantize": routing == DENSE and pick((False, True)),
+        "batch_invariant": pick((False, False, True)),
+        "num_sms": pick((0, 0, 0, 0, 1, 2, 3, 7, 64, 131, 132, 1000)),
+    }
+
+
+@pytest.fixture(scope="module")
+def cases():
+    chooser, cases = random.Random(0), []
+    for arguments in (random_arguments(chooser) for _ in range(1500)):
+        request = host.Request(**arguments)
+        cases.append(SimpleNamespace(**arguments, arguments=arguments, plans=request.candidates()))
+    return cases
+
+
+@pytest.fixture(scope="module")
+def plans(cases):
+    """Each candidate as (its request's arguments, plan, variant)."""
+    variants = host.variants
+    return [(case, plan, variants[plan.variant]) for case in cases for plan in case.plans]
+
+
+def cluster_size(plan):
+    return plan.splits * plan.cluster_rows * plan.cluster_columns
+
+
+def test_every_request_has_a_candidate(cases):
+    assert [case.arguments for case in cases if not case.plans] == []
+
+
+def test_every_variant_is_a_candidate_somewhere(plans):
+    assert {plan.variant for _, plan, _ in plans} == set(range(len(host.variants)))
+
+
+def test_plans_fit_shared_memory(plans):
+    for case, plan, variant in plans:
+        codes = plan.stages * (variant.tokens + variant.weights) * 128
+        assert plan.stages >= 3 and codes < plan.shared_bytes <= H100_SHARED_BYTES, (case.arguments, plan)
+
+
+def test_plans_respect_num_sms(plans):
+    for case, plan, _ in plans:
+        most = min(case.num_sms or H100_SMS, H100_SMS)
+        assert 1 <= plan.clusters * cluster_size(plan) <= most, (case.arguments, plan)
+
+
+def test_clusters_either_split_or_multicast(plans):
+    for case, plan, _ in plans:
+        assert {plan.cluster_rows, plan.cluster_columns} <= {1, 2}, (case.arguments, plan)
+        assert plan.splits in (1, cluster_size(plan)), (case.arguments, plan)
+        assert cluster_size(plan) <= MAX_CLUSTER, (case.arguments, plan)
+
+
+def test_batch_invariant_plans_never_split(plans):
+    assert {plan.splits for case, plan, _ in plans if case.batch_invariant} == {1}
+
+
+def test_split_plans_give_each_cta_one_tile_and_some_of_k(plans):
+    split = [(case, plan, variant) for case, plan, variant in plans if plan.splits > 1]
+    assert split
+    for case, plan, variant in split:
+        tiles = case.batches * math.ceil(case.m / variant.tokens) * math.ceil(case.n / variant.weights)
+        assert case.routing == DENSE and plan.single_tile and plan.clusters == tiles, (case.arguments, plan)
+        assert plan.splits <= math.ceil(case.k / 128), (case.arguments, plan)
+
+
+def test_plans_serve_the_block_size(plans):
+    """Values to which the kernel applies one scale must lie in one block."""
+    for case, plan, variant in plans:
+        block_n, block_k = case.block_size
+        assert block_n >= case.n or block_n % variant.weights_per_scale == 0, (case.arguments, plan)
+        assert block_k >= case.k or block_k % (128 // variant.parts) == 0, (case.arguments, plan)
+
+
+def test_batch_invariant_plans_promote_alike_at_every_m(cases):
+    for case in cases[:300]:
+        parts = {
+            host.variants[plan.variant].parts
+            for m in (1, 100, 5000)
+            for plan in host.Request(
+                **case.arguments | {"m": m, "expected_m": m, "batch_invariant": True}
+            ).candidates()
+        }
+        assert len(parts) == 1, case.arguments
+
+
+def test_kernels_quantize_only_what_they_can(plans):
+    quantizing = [(case, plan, variant) for case, plan, variant in plans if variant.quantizes]
+    assert quantizing
+    for case, plan, variant in quantizing:
+        assert case.can_quantize and case.batches == 1, (case.arguments, plan)
+        assert case.block_size[1] == 128 and case.m <= variant.tokens, (case.arguments, plan)
+
+
+def test_linear_splits_as_gemm_does(cases):
+    """Or `linear` would not give the bits of `quantize` and then `gemm`."""
+    decode = [
+        {"m": m, "n": n, "k": k}
+        for m in range(1, 18)
+        for n in (128, 576, 2112, 4096, 7168)
+        for k in (512, 2048, 7168)
+    ]
+    for arguments in (*decode, *(case.arguments for case in cases if case.can_quantize)):
+        gemm, linear = (host.Request(**arguments | {"can_quantize": can}).choose() for can in (False, True))
+        assert linear.splits == gemm.splits, arguments
+
+
+def test_choice_has_the_least_estimate(cases):
+    for case in cases:
+        request = host.Request(**case.arguments)
+        chosen = request.choose()
+        rivals = [plan for plan in case.plans if not case.can_quantize or plan.splits == chosen.splits]
+        estimates = [request.estimate(plan) for plan in rivals]
+        assert all(0 < estimate < math.inf for estimate in estimates), case.arguments
+        assert request.estimate(chosen) == min(estimates), case.arguments
+        assert repr(chosen) in map(repr, rivals), case.arguments

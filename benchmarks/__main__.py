@@ -37,7 +37,9 @@ def _parser() -> argparse.ArgumentParser:
         "--m", type=_sizes, default=(), help="as in 1,16: rows, tokens (moe) or mean rows an expert (experts)"
     )
     parser.add_argument("--other-models", action="store_true", help="a second set of shapes, with odd M")
-    parser.add_argument("--cutlass", action="store_true", help='also time backend="cutlass" (gemm, linear)')
+    parser.add_argument(
+        "--configs", action="store_true", help="also time fp8blk.config's settings (gemm, linear)"
+    )
     parser.add_argument("--resume", action="store_true", help="keep the saved rows and measure the rest")
     parser.add_argument("--no-plot", action="store_true")
     return parser
@@ -59,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     suites = args.words
     if unknown := [suite for suite in suites if suite not in SUITES]:
         parser.error(f"no suite is named {unknown[0]!r}; choose from {', '.join(SUITES)}")
-    selection = Selection(args.shapes, args.m, args.other_models, args.cutlass)
+    selection = Selection(args.shapes, args.m, args.other_models, args.configs)
     name = args.name or "-".join(suites + ["other"] * args.other_models)
 
     if saved:

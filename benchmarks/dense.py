@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -33,22 +34,32 @@ OTHER_SHAPES = [
 ]
 OTHER_M = (3, 24, 33, 100, 200, 333, 1025)
 
+CONFIGS: dict[str, dict[str, Any]] = {
+    "invariant": {"batch_invariant": True},
+    "116 SMs": {"num_sms": 116},
+    "cutlass": {"backend": "cutlass"},
+}
+
 
 def dense_cases(op: str, selection: Selection) -> Iterator[Case]:
     for n, k in selection.shapes(SHAPES, OTHER_SHAPES):
         for m in selection.m(M, OTHER_M):
-            yield dense.case(op, m, n, k, partial(_with_floors, op, m, n, k, selection.cutlass))
+            yield dense.case(op, m, n, k, partial(_with_floors, op, m, n, k, selection.configs))
 
 
-def _with_floors(op: str, m: int, n: int, k: int, cutlass: bool) -> Contest:
+def _with_floors(op: str, m: int, n: int, k: int, configs: bool) -> Contest:
     contest = dense.CONTESTS[op](m, n, k)
     ours, *rivals = contest.entrants
 
-    def with_cutlass(index: int) -> Tensor:
-        with fp8blk.config(backend="cutlass"):
+    def configured(settings: dict[str, Any], index: int) -> Tensor:
+        with fp8blk.config(**settings):
             return ours.call(index)
 
-    extras = [replace(ours, name="cutlass", role="extra", call=with_cutlass)] if cutlass else []
+    extras = [
+        replace(ours, name=name, role="extra", call=partial(configured, settings))
+        for name, settings in CONFIGS.items()
+        if configs
+    ]
     weights, (a, _) = rotating_weights(n, k), quantize(random_activations(m, k))
     read = floors.read_only([w.codes for w in weights])
     return replace(contest, entrants=[ours, *extras, *rivals, read, floors.per_tensor(a, weights)])

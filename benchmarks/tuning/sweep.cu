@@ -21,7 +21,7 @@ using namespace fp8blk;
 namespace {
 
 constexpr int64_t kWeightPoolBytes = int64_t{1} << 30, kRotatedBytes = 200 << 20;
-constexpr int64_t kTokenValues = 1 << 28, kOutValues = 1 << 28, kScaleValues = 1 << 22;
+constexpr int64_t kTokenValues = 1 << 28, kOutValues = 1 << 28, kScaleValues = 1 << 25;
 constexpr int kSamples = 2048;
 
 __device__ uint32_t mix(uint64_t x) {
@@ -243,7 +243,7 @@ int main() {
     std::istringstream(line) >> c;
     std::printf("%s : ", line.c_str());
     std::fflush(stdout);
-    alarm(2);  // a deadlocked kernel ends the program, with its line the last one printed
+    alarm(5);  // a deadlocked kernel ends the program, with its line the last one printed
     bench.measure(c);
   }
 }

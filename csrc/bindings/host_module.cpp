@@ -88,6 +88,7 @@ PYBIND11_MODULE(fp8blk_host, module) {
       });
 
   // For fitting: the constants as a flat list, and many estimates in one call.
+  module.attr("correction_count") = kTraits * kRegimes;
   module.attr("cost_constants") = std::bit_cast<Constants>(kCostConstants);
   module.def("estimator", [](std::vector<std::pair<PlanRequest, Plan>> cases) {
     return py::cpp_function([cases = std::move(cases)](const Constants& flat) {

@@ -3,12 +3,14 @@
 #include "gemm/cost_model.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 namespace fp8blk::sm90 {
 namespace {
 
 constexpr double kMegabyte = 1e6;
+constexpr double kTeraflops = 1400, kBriefMicroseconds = 10;  // these only place a problem among the regimes
 
 double soft_maximum(std::initializer_list<double> values, double sharpness) {
   const double largest = std::max(values);
@@ -33,6 +35,16 @@ struct RowCover {
     live_slabs = std::min(slabs * kSlabRows / (units * unit_rows), 1.0);
   }
 };
+
+// What the model leaves out, such as how clusters and neighbouring kernels share the SMs, is fitted as a
+// factor for each trait of a plan in each regime of a problem. Both are degrees between 0 and 1.
+double correction(const std::array<double, kTraits>& traits, const std::array<double, kRegimes>& regimes,
+                  const CostConstants& c) {
+  double exponent = 0;
+  for (int i = 0; i < kTraits * kRegimes; ++i)
+    exponent += (c.corrections[i] - 1) * traits[i / kRegimes] * regimes[i % kRegimes];
+  return std::exp(exponent);
+}
 
 }  // namespace
 
@@ -84,9 +96,20 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
   }
   const double start = (plan.cluster_size() > 1 ? c.cluster_start : 0);
   const double quantizer = request.can_quantize && !variant.quantizes() ? c.quantizer_launch : 0;
-  return quantizer + start +
-         soft_maximum({c.chain_start[overlaps] + chain, c.stream_start[overlaps] + stream},
-                      c.total_sharpness);
+  const double total =
+      soft_maximum({c.chain_start[overlaps] + chain, c.stream_start[overlaps] + stream}, c.total_sharpness);
+
+  const double arithmetic = 2 * request.expected_m * weight_megabytes / kTeraflops;
+  const double streaming = stream / (stream + arithmetic),
+               brief = kBriefMicroseconds / (kBriefMicroseconds + stream + arithmetic);
+  const double spare_sms = 1 - ctas / sms, rereads = 1 - 1 / cover.units;
+  const double factor = correction(
+      {double(half_sm), double(plan.splits > 1), double(plan.cluster_rows > 1),
+       double(plan.cluster_columns > 1), spare_sms, half_sm * spare_sms,
+       double(half_sm && plan.cluster_size() > 1), rereads, 1 - 1 / whole_waves, 3.0 / plan.stages},
+      {streaming * brief, streaming * (1 - brief), (1 - streaming) * brief, (1 - streaming) * (1 - brief)},
+      c);
+  return quantizer + (start + total) * factor;
 }
 
 }  // namespace fp8blk::sm90

@@ -5,6 +5,8 @@
 
 namespace fp8blk::sm90 {
 
+constexpr int kTraits = 10, kRegimes = 4;  // see correction() in cost_model.cpp
+
 // Times are in microseconds and rates in megabytes a microsecond. benchmarks/tuning fits them all.
 struct CostConstants {
   double block[kVariantCount];  // for a K block, when operands are never late
@@ -22,6 +24,7 @@ struct CostConstants {
   double chain_start[2], stream_start[2];
   double crowding;  // slowdown for the chance that two such CTAs of one kernel share an SM
   double cluster_start;
+  double corrections[kTraits * kRegimes];
   double block_sharpness, total_sharpness;  // of the maxima over bottlenecks
 };
 

@@ -50,6 +50,7 @@ class TileScheduler {
   }
 
   FP8BLK_HOST_DEVICE int64_t count_units(int first_batch, int end_batch) const {
+    if (routing_ == Routing::kDense) return greatest(end_batch - first_batch, 0) * units_in({0, m_});
     int64_t units = 0;
     for (int batch = first_batch; batch < end_batch; ++batch) units += units_in(rows_of(batch));
     return units;
@@ -58,6 +59,10 @@ class TileScheduler {
   // The tile of the cluster's CTA `rank` in the unit `index` after the start of `batch`, which must exist.
   FP8BLK_HOST_DEVICE Tile locate(int batch, int64_t index, int rank) const {
     RowRange rows = rows_of(batch);
+    if (routing_ == Routing::kDense && index >= units_in(rows)) {
+      batch += index / units_in(rows);
+      index %= units_in(rows);
+    }
     while (index >= units_in(rows)) {
       index -= units_in(rows);
       rows = rows_of(++batch);

@@ -37,6 +37,14 @@ void require_kernels_for(int device) {
                            "so move the tensors to the CPU");
 }
 
+// Packed scales have a row for each row of codes, of which each block's first counts.
+View as_scales(View view, const Tensor& scales, int64_t block_rows) {
+  if (view.element != Element::kInt32) return view;
+  view.element = Element::kPackedExponents;
+  if (block_rows > 1) view.row_stride *= block_rows < scales.size(-2) ? block_rows : 0;
+  return view;
+}
+
 }  // namespace
 
 void Call::meet(const Tensor& tensor) {
@@ -102,15 +110,14 @@ View Call::codes_for_tma(const Tensor& codes) {
 }
 
 View Call::scales(const Tensor& scales, int64_t block_rows) {
-  const bool packed = scales.dtype().is(Element::kInt32);
-  const int64_t row_step = packed && block_rows > 1 && block_rows < scales.size(-2) ? block_rows : 1;
-  View result = view(scales);
-  // bmm steps along a_scales' first dimension as others do along rows.
-  if ((result.row_stride * row_step | result.column_stride | result.batch_stride) > UINT32_MAX)
-    result = copy(scales, 1, 1);
-  result.row_stride *= row_step;
-  if (packed) result.element = Element::kPackedExponents;
-  return result;
+  return as_scales(view(scales), scales, block_rows);
+}
+
+View Call::scales_for_gemm(const Tensor& tensor, int64_t block_rows) {
+  const View result = scales(tensor, block_rows);
+  // bmm steps along a_scales' first dimension as the others do along rows.
+  const bool fits = (result.row_stride | result.column_stride | result.batch_stride) <= UINT32_MAX;
+  return fits ? result : as_scales(copy(tensor, 1, 1), tensor, block_rows);
 }
 
 }  // namespace fp8blk::ops

@@ -34,6 +34,8 @@ class Call {
   View codes_for_tma(const Tensor& codes);
   // With a row for each block of `block_rows` rows of codes, even when packed.
   View scales(const Tensor& scales, int64_t block_rows = 1);
+  // The same with strides under 2^32, as the GEMM reads them.
+  View scales_for_gemm(const Tensor& scales, int64_t block_rows = 1);
 
  private:
   struct DeleteGuard {

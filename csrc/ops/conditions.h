@@ -13,8 +13,8 @@ inline void require(bool condition) {
   if (!condition) throw Refused{};
 }
 
-// Kernels count rows and columns in 32 bits, with room to round up.
-constexpr int64_t kMaxDimension = int64_t{1} << 30;
+// Kernels count rows and columns in 32 bits, with room to round up, and a column of fp32 scales in bytes.
+constexpr int64_t kMaxDimension = 1'000'000'000;
 
 // Throws, in its own words, if a size is past what the kernels can count.
 int dimension(int64_t size, const char* what);

@@ -40,7 +40,7 @@ Tensor multiply_codes(Call& call, Routing routing, const Tensor& a, const Tensor
   Tensor out = call.empty(with_last(a.sizes(), w.size(-2)), *out_dtype.element());
   if (out.numel() == 0 || product.params.shape.batches == 0) return out;
   if (a.numel() > 0)
-    product.params.a = call.codes_for_tma(a), product.params.a_scales = call.scales(a_scales);
+    product.params.a = call.codes_for_tma(a), product.params.a_scales = call.scales_for_gemm(a_scales);
   product.params.out = call.view(out);
   finish(product);
   product.run();

@@ -74,7 +74,7 @@ Product::Product(Call& call, Routing routing, int64_t m, const Tensor& w, const 
   expected_batches_ = shape.batches, expected_m_ = shape.m;
   if (m == 0 || w.numel() == 0) return;
   params.w = call.codes_for_tma(w);
-  params.w_scales = call.scales(w_scales, shape.block_n);
+  params.w_scales = call.scales_for_gemm(w_scales, shape.block_n);
 }
 
 void Product::expect(int64_t batches, int64_t rows) {

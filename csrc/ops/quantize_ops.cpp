@@ -88,7 +88,11 @@ std::array<Tensor, 2> silu_mul_quantize(Call& call, const Tensor& x, BlockSide g
   Quantized q = quantized_activations(call, x, 2, group, format, layout, eps);
   require_strip_group(group, "group_size");
   if (!q.finish_if_empty(call)) {
-    launch_gated_quantize({q.params(call, x), Activation::kSilu, call.view(masked_m)}, call.stream());
+    // At decode the down projection follows, and gains most from an early start.
+    constexpr int64_t kDecodeRows = 32;
+    GatedParams params{q.params(call, x), Activation::kSilu, call.view(masked_m)};
+    params.quantize.before_gemm = leading_count(x.sizes(), 1) <= kDecodeRows;
+    launch_gated_quantize(params, call.stream());
   }
   return {std::move(q.codes), std::move(q.scales)};
 }

@@ -15,7 +15,8 @@
 //   its tokens    tokens_full: TMA's bytes             stage_free (only where they are yet to be quantized)
 //   chunk         chunk_full: one scale warp           chunk_free: the math warps
 //   staged tile   staging_full: the math warps         staging_free: the scheduler, once TMA has read it
-//   inbox         inbox_full: the cluster's bytes      used once, when K is split (split_k.cuh)
+//   inbox         inbox_full: the cluster's bytes      inboxes_ready: every CTA that shares the tile's K
+//   outbox        a barrier of the math warps          mail_delivered: every such CTA, once its inbox is full
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -55,12 +56,15 @@ __device__ __forceinline__ void set_up(const Arguments& args, int warp) {
     init(control.chunk_free, T::kMathWarps);
     control.staging_full.init(T::kMathWarps);
     control.staging_free.init(1);
-    control.inbox_full.init(1);
     control.previous_kernel_done.init(1);
   } else if (warp == 4) {
     cute::prefetch_tma_descriptor(&args.w_map);
     cute::prefetch_tma_descriptor(&args.a_map);
   } else if (warp == 5) {
+    control.inboxes_ready.init(args.plan.splits);
+    control.inbox_full.init(1);
+    control.mail_delivered.init(args.plan.splits);
+  } else if (warp == 6) {
     if constexpr (T::kQuantizes) init(control.tokens_full, 1);
     if (args.has_out_map) cute::prefetch_tma_descriptor(&args.out_map);
   }
@@ -96,13 +100,13 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Clust
 
 template <class T>
 __global__ void __maxnreg__(T::kLaunchRegisters) gemm_kernel(const __grid_constant__ Arguments args) {
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (cute::elect_one_sync()) set_up<T>(args, warp);
+  // The shuffle shows ptxas that branches on the warp's index are uniform (tests/test_machine_code.py).
+  const auto warp_index = [] { return int(__shfl_sync(~0u, threadIdx.x / 32, 0)); };
+  if (const int warp = warp_index(); cute::elect_one_sync()) set_up<T>(args, warp);
   __syncthreads();
+  const int warp = warp_index();
   const ClusterRole role(args);
-  if (args.plan.splits > 1) {
-    if (warp < T::kMathWarps && args.layout.staging != 0) cute::cluster_arrive_relaxed();  // see split_k.cuh
-  } else if (args.plan.cluster_size() > 1) {
+  if (args.plan.cluster_size() > 1) {
     cute::cluster_arrive_relaxed();
     cute::cluster_wait();
   }

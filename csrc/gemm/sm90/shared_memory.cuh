@@ -18,7 +18,9 @@ struct Control {
   Barrier tokens_full[kMaxStages], stage_full[kMaxStages], stage_free[kMaxStages];
   Barrier chunk_full[kChunkSlots], chunk_free[kChunkSlots];
   Barrier tile_full[kTileSlots], bias_full[kTileSlots], tile_free[kTileSlots];
-  Barrier staging_full, staging_free, inbox_full, previous_kernel_done;
+  Barrier staging_full, staging_free;
+  Barrier inboxes_ready, inbox_full, mail_delivered;
+  Barrier previous_kernel_done;
   volatile uint32_t sinks[16];  // one for each warp: keeps a load whose value nobody needs
 };
 static_assert(sizeof(Control) <= kControlBytes);

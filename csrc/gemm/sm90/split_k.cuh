@@ -19,6 +19,11 @@ __device__ __forceinline__ void send(const void* from, const void* to, int bytes
       : "memory");
 }
 
+// One arrival, from this CTA's first threads, on every CTA's copy of `barrier`.
+__device__ __forceinline__ void tell_cluster(const Barrier& barrier, int ctas) {
+  barrier.arrive(threadIdx.x, threadIdx.x < ctas);
+}
+
 template <class T>
 __device__ __forceinline__ void fill_outbox(float* outbox, const Accumulator<T>& sum, int warp) {
 #pragma unroll
@@ -58,23 +63,24 @@ __device__ __forceinline__ void reduce_and_store_tile(const Arguments& args, con
                                                       int rank) {
   constexpr unsigned kRowQuads = T::kOutboxPitch / 4;  // shares are counted in quads of four floats
   const Shared<T> shared{args.layout};
-  const Barrier& inbox_full = control_block().inbox_full;
+  const Control& control = control_block();
+  const Barrier& inbox_full = control.inbox_full;
   const int splits = args.plan.splits, share = args.quads_in_share;
   const int live_quads = min(tile.row_end - tile.row, T::kTokens) * kRowQuads;
   const auto quads_of = [&](int owner) { return clamped(live_quads - owner * share, 0, share); };
   float4* outbox = reinterpret_cast<float4*>(shared.staging());
   float4* inbox = outbox + T::kTokens * kRowQuads;  // a share from each CTA
 
-  // The cluster barrier says that all inboxes are ready. Those that have their own room were from the start.
-  // Only math warps arrive: the others count when they exit, and an exit after arriving hangs the barrier.
-  if (args.layout.staging == 0) {
+  // Inboxes with room of their own were ready from the start.
+  const bool in_stages = args.layout.staging == 0;
+  if (in_stages) {
     sync_math_warps<T>();
-    cute::cluster_arrive_relaxed();
+    tell_cluster(control.inboxes_ready, splits);
   }
   fill_outbox<T>(reinterpret_cast<float*>(outbox), sum, warp);
   cutlass::arch::fence_view_async_shared();
   sync_math_warps<T>();
-  cute::cluster_wait();
+  if (in_stages) wait(control.inboxes_ready, 0);
   if (cute::elect_one_sync()) {
 #pragma unroll 1
     for (int owner = warp; owner < splits; owner += T::kMathWarps) {
@@ -91,8 +97,7 @@ __device__ __forceinline__ void reduce_and_store_tile(const Arguments& args, con
   char* origin = out.at(tile.batch, tile.row, tile.column);
   const int columns = min(args.params.shape.n - tile.column, T::kWeights), quads = quads_of(rank);
   wait(inbox_full, 0);
-  // Its second phase says that all shares have landed, so that no CTA exits while its outbox is being read.
-  cute::cluster_arrive_relaxed();
+  tell_cluster(control.mail_delivered, splits);
 #pragma unroll 1
   for (int quad = threadIdx.x; quad < quads; quad += 32 * T::kMathWarps) {
     const unsigned index = rank * share + quad;
@@ -109,7 +114,9 @@ __device__ __forceinline__ void reduce_and_store_tile(const Arguments& args, con
     store_quad(origin + token * out.row_stride + weight * int(out.column_stride), out.element, total,
                columns - weight, args.params.shape.n % 4 == 0);
   }
-  cute::cluster_wait();
+  // No CTA may exit while its outbox is being read, or a peer has yet to arrive on its barriers.
+  __syncwarp();
+  wait(control.mail_delivered, 0);
 }
 
 }  // namespace fp8blk::sm90

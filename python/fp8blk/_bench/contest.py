@@ -52,7 +52,7 @@ class Selection:
     given_shapes: tuple[Shape, ...] = ()
     given_m: tuple[int, ...] = ()
     other_models: bool = False
-    cutlass: bool = False
+    configs: bool = False
 
     def shapes(self, usual: Sequence[Shape], other: Sequence[Shape] = ()) -> Sequence[Shape]:
         given = [shape for shape in self.given_shapes if len(shape) == len(usual[0])]

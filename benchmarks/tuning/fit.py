@@ -63,7 +63,8 @@ class Sample:
         losses = np.exp(self.behind_best(self.measured)[self.behind_best(self.estimated(logs)) == 0])
         return (
             f"{self.group.max() + 1} problems, the chosen plan's time over the best one's: "
-            f"mean {losses.mean():.3f}, 90th percentile {np.quantile(losses, 0.9):.3f}, worst {losses.max():.3f}"
+            f"mean {losses.mean():.3f}, 90th percentile {np.quantile(losses, 0.9):.3f}, "
+            f"worst {losses.max():.3f}"
         )
 
 

@@ -9,7 +9,7 @@
 namespace fp8blk::sm90 {
 namespace {
 
-constexpr double kMegabyte = 1e6;
+constexpr double kMegabyte = 1e6, kValuesThatFillTheSms = 4e6;
 constexpr double kTeraflops = 1400, kBriefMicroseconds = 10;  // these only place a problem among the regimes
 
 double soft_maximum(std::initializer_list<double> values, double sharpness) {
@@ -103,10 +103,13 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
   const double streaming = stream / (stream + arithmetic),
                brief = kBriefMicroseconds / (kBriefMicroseconds + stream + arithmetic);
   const double spare_sms = 1 - ctas / sms, rereads = 1 - 1 / cover.units;
+  // A large quantizer's CTAs leave the SMs one by one, and half-SM CTAs then pile up on the first to be free.
+  const double quantizer_size = quantizer > 0 ? std::min(rows * shape.k / kValuesThatFillTheSms, 1.0) : 0;
   const double factor = correction(
       {double(half_sm), double(plan.splits > 1), double(plan.cluster_rows > 1),
        double(plan.cluster_columns > 1), spare_sms, half_sm * spare_sms,
-       double(half_sm && plan.cluster_size() > 1), rereads, 1 - 1 / whole_waves, 3.0 / plan.stages},
+       double(half_sm && plan.cluster_size() > 1), rereads, 1 - 1 / whole_waves, 3.0 / plan.stages,
+       half_sm * quantizer_size},
       {streaming * brief, streaming * (1 - brief), (1 - streaming) * brief, (1 - streaming) * (1 - brief)},
       c);
   return quantizer + (start + total) * factor;

@@ -31,7 +31,8 @@ struct Arguments {
   int quads_in_share;  // of a split tile
   int out_box_rows;
   bool has_out_map;
-  bool has_vector_scales;  // a_scales are fp32 in aligned columns
+  // a_scales are fp32 in dense columns: one for each promotion, or a single one.
+  bool has_scale_columns, has_aligned_scale_columns;
 };
 
 using Kernel = void (*)(Arguments);

@@ -96,8 +96,10 @@ void launch_gemm(const GemmParams& params, const Plan& plan, int device, cudaStr
   for (int rank = 0; rank <= plan.splits; ++rank)
     args.split_points[rank] = split_point(params.shape.k_blocks(), plan.splits, rank);
   const View& scales = params.a_scales;
-  args.has_vector_scales =
-      scales.element == Element::kFloat32 &&
+  args.has_scale_columns =
+      scales.element == Element::kFloat32 && scales.row_stride == sizeof(float) &&
+      (params.shape.block_k == kBlockK / variant.parts() || params.shape.block_k >= params.shape.k);
+  args.has_aligned_scale_columns =
       View{scales.data, scales.batch_stride, scales.column_stride, scales.row_stride}.has_aligned_rows(4);
   args.block_n = Divisor(params.shape.block_n);
   args.quads_in_share =

@@ -1,4 +1,4 @@
-// The TMA warp: fills the stages with codes.
+// The TMA warp: one of its threads fills the stages with codes.
 #pragma once
 
 #include "common/launch.cuh"
@@ -39,7 +39,11 @@ __device__ __forceinline__ void load_codes_for_cluster(const Arguments& args, co
 
   Cursor stage;
   bool first_tile = true;
-  for_each_tile(control, [&](const Tile tile, Cursor) {
+  for (Cursor slot;; slot.advance(kTileSlots), first_tile = false) {
+    slot.wait_full(control.tile_full);
+    const Tile tile = control.tiles[slot.index];
+    if (!tile.exists()) break;
+    control.tile_free[slot.index].arrive();
     const CodeLoader<kSharedTokens> tokens{&args.a_map,
                                            shared.tokens(0) + token_share * kBlockK,
                                            tile.row + token_share,
@@ -53,25 +57,18 @@ __device__ __forceinline__ void load_codes_for_cluster(const Arguments& args, co
                                              uint16_t(0b11 << 2 * across),
                                              plan.stream_weights ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL};
     wait_for_previous_kernel();
-    if (cute::elect_one_sync()) {
-      if (first_tile) control.previous_kernel_done.arrive();
-      Cursor next = stage;
+    if (first_tile) control.previous_kernel_done.arrive();
 #pragma unroll 1
-      for (int block = role.blocks.begin; block < role.blocks.end; ++block, next.advance(plan.stages)) {
-        const Barrier& full = control.stage_full[next.index];
-        next.wait_free(control.stage_free);
-        weights.load(next.index * T::kCodeBytes, full, block * kBlockK);
-        const Barrier& tokens_full = T::kQuantizes ? control.tokens_full[next.index] : full;
-        tokens.load(next.index * T::kCodeBytes, tokens_full, block * kBlockK);
-        if constexpr (T::kQuantizes) tokens_full.arrive_and_expect_tx(args.token_bytes);
-        full.arrive_and_expect_tx(args.weight_bytes + (T::kQuantizes ? 0 : args.token_bytes));
-      }
+    for (int block = role.blocks.begin; block < role.blocks.end; ++block, stage.advance(plan.stages)) {
+      const Barrier& full = control.stage_full[stage.index];
+      const Barrier& tokens_full = T::kQuantizes ? control.tokens_full[stage.index] : full;
+      stage.wait_free(control.stage_free);
+      weights.load(stage.index * T::kCodeBytes, full, block * kBlockK);
+      tokens.load(stage.index * T::kCodeBytes, tokens_full, block * kBlockK);
+      if constexpr (T::kQuantizes) tokens_full.arrive_and_expect_tx(args.token_bytes);
+      full.arrive_and_expect_tx(args.weight_bytes + (T::kQuantizes ? 0 : args.token_bytes));
     }
-    __syncwarp();
-    first_tile = false;
-    const unsigned steps = stage.index + role.blocks.end - role.blocks.begin;
-    stage = {int(steps % plan.stages), stage.phase ^ (steps / plan.stages & 1)};
-  });
+  }
 
   // Peers arrive on this CTA's barriers, so it must outlive their last arrivals.
   if constexpr (kSharedTokens || kSharedWeights) {
@@ -82,6 +79,7 @@ __device__ __forceinline__ void load_codes_for_cluster(const Arguments& args, co
 
 template <class T>
 __device__ __forceinline__ void load_codes(const Arguments& args, const ClusterRole& role) {
+  if (!cute::elect_one_sync()) return;
   const bool shared_tokens = args.plan.cluster_columns > 1, shared_weights = args.plan.cluster_rows > 1;
   if (!shared_tokens && !shared_weights) {
     load_codes_for_cluster<T, false, false>(args, role);

@@ -1,12 +1,10 @@
 """Runs a language model's linear layers in FP8, through compiled ops, and compares perplexity with bf16's."""
 
-import argparse
-
 import torch
 from torch import Tensor, nn
 
 from fp8_linear import quantize_linears
-from sample import DEFAULT_MODEL, choose_device, load_model_and_tokens
+from sample import choose_device, load_model_and_tokens, model_argument
 
 TOLERANCE = 0.03
 
@@ -24,10 +22,7 @@ def megabytes(*modules: nn.Module) -> float:
 
 @torch.no_grad()
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help="a Hugging Face name, or a folder")
-    name_or_folder = parser.parse_args(arguments).model
-
+    name_or_folder = model_argument(__doc__, arguments)
     device = choose_device()
     model, tokens = load_model_and_tokens(name_or_folder)
     model, tokens = model.to(device), tokens.to(device)

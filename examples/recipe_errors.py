@@ -1,6 +1,5 @@
 """Measures each FP8 recipe's error on a language model's linear layers, and prints a Markdown table."""
 
-import argparse
 from collections import defaultdict
 from statistics import mean
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import fp8blk
-from sample import DEFAULT_MODEL, choose_device, load_model_and_tokens
+from sample import choose_device, load_model_and_tokens, model_argument
 
 RECIPES = [
     ((128, 128), "fp32"),
@@ -61,10 +60,7 @@ def layer_errors(w: Tensor, x: Tensor) -> dict[str, tuple[float, float]]:
 
 @torch.no_grad()
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help="a Hugging Face name, or a folder")
-    name_or_folder = parser.parse_args(arguments).model
-
+    name_or_folder = model_argument(__doc__, arguments)
     device = choose_device()
     model, tokens = load_model_and_tokens(name_or_folder)
     tokens = tokens[:, :64].to(device)

@@ -1,5 +1,6 @@
 """What the examples run, and where: a language model, a text written for them, and the best device."""
 
+import argparse
 from pathlib import Path
 
 import torch
@@ -8,6 +9,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).with_name("sample.txt")
+
+
+def model_argument(description: str | None, arguments: list[str] | None) -> str:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help="a Hugging Face name, or a folder")
+    return str(parser.parse_args(arguments).model)
 
 
 def load_model_and_tokens(name_or_folder: str) -> tuple[nn.Module, Tensor]:

@@ -102,6 +102,10 @@ def count(name: str, value: int, remedy: str) -> None:
         raise Refusal(f"{name} is {show(value)}, expected a count >= 0; {remedy}")
 
 
+def unpacked_weight_scales(name: str, scales: Tensor) -> None:
+    dtype(name, scales, UNPACKED_SCALE_DTYPES, "unpack packed scales with fp8blk.unpack_weight_scales")
+
+
 def scale_storage(name: str, scales: Tensor) -> None:
     dtype(name, scales, SCALE_DTYPES, "convert it with .float(); int32 means packed exponent bytes")
 

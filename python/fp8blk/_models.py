@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from . import _layer_choice, _scales
+from ._scales import EXPONENT_BYTES
 from .nn import Experts, Linear
-from .nn._layer import CODES, EXPONENT_BYTES, QuantizedLayer, check_recipe, frozen
+from .nn._layer import CODES, QuantizedLayer, check_recipe, frozen
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

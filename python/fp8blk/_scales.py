@@ -8,6 +8,7 @@ from torch import Tensor
 
 FORMATS = ("fp32", "pow2", "ue8m0")
 LAYOUTS = ("tma", "column", "row")
+EXPONENT_BYTES = (torch.uint8, torch.float8_e8m0fnu)
 SMALLEST_SCALE = 2.0**-127
 ATOM_ROWS = 128
 
@@ -101,7 +102,7 @@ def to_float(scales: Tensor, groups: int) -> Tensor:
     """The float32 value of scales in any storage; `groups` says how many a packed row holds."""
     if scales.dtype == torch.int32:
         return unpack(scales, groups)
-    if scales.dtype in (torch.uint8, torch.float8_e8m0fnu):
+    if scales.dtype in EXPONENT_BYTES:
         return from_exponents(scales.view(torch.uint8))
     return scales.float()
 
@@ -110,7 +111,7 @@ def from_float(scales: Tensor, dtype: torch.dtype) -> Tensor:
     """float32 scales in another storage, which must be able to hold them."""
     if dtype == torch.int32:
         return pack(scales)
-    if dtype in (torch.uint8, torch.float8_e8m0fnu):
+    if dtype in EXPONENT_BYTES:
         return to_exponents(scales).view(dtype)
     return scales.to(dtype)
 

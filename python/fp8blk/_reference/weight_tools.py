@@ -119,7 +119,7 @@ def to_fnuz(q: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         is_nan = (codes & NAN_CODE) == NAN_CODE
         codes.masked_fill_(codes == _NEGATIVE_ZERO, 0).masked_fill_(is_nan, _NEGATIVE_ZERO)
     doubled.copy_(scales)
-    if scales.dtype in (torch.int32, torch.uint8, torch.float8_e8m0fnu):
+    if scales.dtype in (torch.int32, *_scales.EXPONENT_BYTES):
         doubled.view(-1).view(torch.uint8).clamp_(max=_NAN_EXPONENT - 1).add_(1)
     else:
         doubled.mul_(2)

@@ -114,8 +114,7 @@ class Experts(QuantizedLayer):
         with refusing_as("fp8blk.nn.Experts"):
             for name, codes, scales in (("w13", w13, w13_scales), ("w2", w2, w2_scales)):
                 expect.codes(name, codes, "quantize_weight")
-                remedy = "unpack packed scales with fp8blk.unpack_weight_scales"
-                expect.dtype(f"{name}_scales", scales, expect.UNPACKED_SCALE_DTYPES, remedy)
+                expect.unpacked_weight_scales(f"{name}_scales", scales)
                 expect.dims(f"{name}_scales", scales, "[E, blocks, G]")
             fitted13 = _expert_scales.fit_gate_up(w13_scales, inner, block_size[0])
             fitted2 = _expert_scales.fit_down(w2_scales, hidden, inner, block_size[0])

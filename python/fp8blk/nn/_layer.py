@@ -12,7 +12,6 @@ from .. import _scales
 from .._functions import quantize_weight
 
 CODES = torch.float8_e4m3fn
-EXPONENT_BYTES = (torch.uint8, torch.float8_e8m0fnu)
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -104,8 +103,7 @@ class QuantizedLayer(nn.Module):
                     remedy = "load unquantized weights first, and then call fp8blk.convert"
                     expect.dtype(key, codes, (CODES,), remedy)
                 if scales is not None:
-                    remedy = "unpack packed scales with fp8blk.unpack_weight_scales"
-                    expect.dtype(f"{key}_scale_inv", scales, expect.UNPACKED_SCALE_DTYPES, remedy)
+                    expect.unpacked_weight_scales(f"{key}_scale_inv", scales)
             except expect.Refusal as reason:
                 error_msgs.append(str(reason))
                 return

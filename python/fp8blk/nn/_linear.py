@@ -73,8 +73,7 @@ class Linear(QuantizedLayer):
             expect.codes("w", w, "quantize_weight")
             expect.dims("w", w, "[N, K]")
             layer = cls(w.shape[1], len(w), False, "meta", block_size=block_size, scale_format=scale_format)
-            remedy = "unpack packed scales with fp8blk.unpack_weight_scales"
-            expect.dtype("w_scales", w_scales, expect.UNPACKED_SCALE_DTYPES, remedy)
+            expect.unpacked_weight_scales("w_scales", w_scales)
             expect.weight_scales("w_scales", w_scales, "w", w, block_size)
         layer.weight, layer.weight_scale_inv = frozen(w), frozen(w_scales)
         layer.bias = None if bias is None else frozen(bias)

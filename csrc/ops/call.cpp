@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <utility>
 
 #include "common/cuda_error.h"
 #include "common/per_device.h"
@@ -21,20 +22,14 @@ GetStream find_get_stream() {
   return reinterpret_cast<GetStream>(function);
 }
 
-void require_kernels_for(int device) {
-  static PerDevice<int> architectures;
-  const int architecture = architectures.get(device, [&] {
-    int major = 0, minor = 0;
-    check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
-               "asking for the GPU's kind");
-    check_cuda(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device),
-               "asking for the GPU's kind");
-    return 10 * major + minor;
-  });
-  if (architecture == 90) return;
-  throw std::runtime_error("cuda:" + std::to_string(device) + " is an sm" + std::to_string(architecture) +
-                           " GPU, expected sm90 (H100, H200, H800 or H20); there are no kernels for others, "
-                           "so move the tensors to the CPU");
+// FP8BLK_CUDA_ARCHS reads "90a,100a". Code for such a target runs on no other architecture.
+constexpr bool is_compiled_for(int architecture) {
+  int number = 0;
+  for (const char c : std::string_view(FP8BLK_CUDA_ARCHS ",")) {
+    if (c == ',' && std::exchange(number, 0) == architecture) return true;
+    if (c >= '0' && c <= '9') number = 10 * number + (c - '0');
+  }
+  return false;
 }
 
 // Packed scales have a row for each row of codes, of which each block's first counts.
@@ -52,10 +47,27 @@ void Call::meet(const Tensor& tensor) {
   require(device_ >= 0 && device_ == tensor.cuda_device());
 }
 
+int Call::architecture() const {
+  static PerDevice<int> architectures;
+  return architectures.get(device_, [&] {
+    int major = 0, minor = 0;
+    check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device_),
+               "asking for the GPU's kind");
+    check_cuda(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device_),
+               "asking for the GPU's kind");
+    return 10 * major + minor;
+  });
+}
+
+bool Call::has_kernels() const { return is_compiled_for(architecture()); }
+
 cudaStream_t Call::stream() {
   if (stream_) return *stream_;
   static const GetStream get_stream = find_get_stream();
-  require_kernels_for(device_);
+  if (!has_kernels()) {
+    throw Unsupported("cuda:" + std::to_string(device_) + " is an sm" + std::to_string(architecture()) +
+                      " GPU, and this build has kernels for " FP8BLK_CUDA_ARCHS "; use backend='auto'");
+  }
   int32_t current = 0;
   check_torch(aoti_torch_get_current_device_index(&current), "asking for the current device");
   if (current != device_) {

@@ -17,6 +17,12 @@ class Call {
 
   int device() const { return device_; }
 
+  // The device's compute capability: 90 for sm90, 100 for sm100.
+  int architecture() const;
+
+  // Whether this library was compiled for that architecture.
+  bool has_kernels() const;
+
   // The device's current stream. Also makes the device current, until the call ends.
   cudaStream_t stream();
 

@@ -1,6 +1,7 @@
 // The conditions on arguments that several ops share. python/fp8blk/_checks.py has the same ones, with words.
 #pragma once
 
+#include <stdexcept>
 #include <string_view>
 
 #include "ops/tensor.h"
@@ -12,6 +13,12 @@ struct Refused {};
 inline void require(bool condition) {
   if (!condition) throw Refused{};
 }
+
+// A good call that these kernels cannot do, and why. Throw it before any launch: under backend="auto" the
+// call then goes to the next backend that can.
+struct Unsupported : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
 // Kernels count rows and columns in 32 bits, with room to round up, and a column of fp32 scales in bytes.
 constexpr int64_t kMaxDimension = 1'000'000'000;

@@ -1,0 +1,14 @@
+"""What kind of GPU a device is."""
+
+import functools
+
+import torch
+
+
+@functools.cache
+def architecture(device: torch.device) -> str:
+    """Such as "sm89", "sm120" or "gfx942", and "cpu" for the CPU."""
+    if device.type != "cuda":
+        return device.type
+    gpu = torch.cuda.get_device_properties(device)
+    return str(gpu.gcnArchName).partition(":")[0] if torch.version.hip else f"sm{gpu.major}{gpu.minor}"

@@ -17,7 +17,8 @@ include(third_party/cutlass/cutlass.cmake)
 fp8blk_link_python_package(torch torch torch_root)
 
 # Sets `result` to the files matching the patterns. A file under a folder such as sm90/ is compiled for that
-# architecture alone, and left out when it is not selected; any other for all that are.
+# architecture alone. When that is not selected, left_out/sm90.cpp takes their place. Any other file is compiled
+# for all that are.
 function(fp8blk_glob_sources result)
   file(GLOB_RECURSE sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS ${ARGN})
   set(kept "")
@@ -25,6 +26,10 @@ function(fp8blk_glob_sources result)
     set(source_archs ${archs})
     if(source MATCHES "/sm([0-9]+)/")
       list(FILTER source_archs INCLUDE REGEX "^${CMAKE_MATCH_1}a$")
+    elseif(source MATCHES "/left_out/sm([0-9]+)")
+      if("${CMAKE_MATCH_1}a" IN_LIST archs)
+        continue()
+      endif()
     endif()
     if(source_archs)
       list(APPEND kept "${source}")
@@ -38,7 +43,7 @@ function(fp8blk_glob_sources result)
 endfunction()
 
 fp8blk_glob_sources(op_sources csrc/ops/*.cpp)
-fp8blk_glob_sources(cutlass_backend_sources csrc/gemm/cutlass_gemm*.cu)
+fp8blk_glob_sources(cutlass_backend_sources csrc/gemm/cutlass_gemm*.cu csrc/gemm/sm100/*.cu csrc/gemm/sm100/*.cpp)
 fp8blk_glob_sources(kernel_sources csrc/*.cpp csrc/*.cu)
 list(FILTER kernel_sources EXCLUDE REGEX "^csrc/bindings/")
 list(REMOVE_ITEM kernel_sources ${op_sources} ${cutlass_backend_sources})
@@ -51,6 +56,7 @@ target_link_libraries(fp8blk_torch_free INTERFACE cutlass_headers ${CMAKE_DL_LIB
 add_library(fp8blk_kernels OBJECT ${kernel_sources})
 target_link_libraries(fp8blk_kernels PUBLIC fp8blk_torch_free)
 
+# CUTLASS's stock kernels, which the tuning program does not wait for.
 add_library(fp8blk_cutlass_backend OBJECT ${cutlass_backend_sources})
 target_link_libraries(fp8blk_cutlass_backend PUBLIC fp8blk_torch_free)
 
@@ -67,7 +73,7 @@ target_link_options(fp8blk PRIVATE
 install(TARGETS fp8blk LIBRARY DESTINATION .)
 
 fp8blk_glob_sources(sweep_sources benchmarks/tuning/*.cu)
-if(sweep_sources)  # a source distribution has none
+if(sweep_sources AND "90a" IN_LIST archs)  # a source distribution has none, and it tunes only sm90
   add_executable(fp8blk_sweep EXCLUDE_FROM_ALL ${sweep_sources})
   target_link_libraries(fp8blk_sweep PRIVATE fp8blk_kernels)
 endif()

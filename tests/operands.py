@@ -88,6 +88,12 @@ def restrided(tensor, striding):
     return view.copy_(oracle.bits(tensor)).view(tensor.dtype)
 
 
+def spoil(operand, dead):
+    """Makes the codes and scales of some rows NaN."""
+    oracle.bits(operand.codes)[dead] = 0x7F
+    oracle.bits(operand.scales)[dead] = 0xFF if operand.scales.element_size() == 1 else -1
+
+
 def spoil_next_result(*shape, dtype, device):
     """Leaves NaN in the block that the allocator hands out next, where an old right answer might lie."""
     torch.full(shape, math.nan, dtype=dtype, device=device)

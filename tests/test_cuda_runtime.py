@@ -1,15 +1,19 @@
 """Graphs, streams, the order of launches, and the allocator."""
 
+import functools
+import math
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
 import fp8blk
+import kernel_tour
 from example_calls import KERNEL_OPS, OPS, WEIGHT_TOOLS, as_tuple, example_call, raw
-from operands import random_operand, random_pair
+from operands import ones, random_operand, random_pair, unit_weight
 from oracle import assert_product, assert_same_bits, bits
 
 pytestmark = pytest.mark.gpu
@@ -50,6 +54,79 @@ def test_capture(op, m):
 @pytest.mark.parametrize("op", [op for op in OPS if op not in KERNEL_OPS])
 def test_capture_of_plain_pytorch_ops(op):
     assert_replay_equals_eager(op, 5)
+
+
+@pytest.fixture
+def tour():
+    return kernel_tour.stops("cuda", torch.cuda.current_device())
+
+
+def differences(results, expected):
+    """How many values differ, left on the GPU. The results may be stacks of repeats."""
+    return sum((bits(got) != bits(want)).sum() for got, want in zip(results, expected, strict=True))
+
+
+def test_every_kernel_replays_on_new_data(tour):
+    for stop in tour:
+        call, fresh = stop.arguments(), stop.arguments()
+        graph, results = capture(functools.partial(stop.run, **call))
+        graph.replay()  # whatever a launch leaves behind must not mislead the next
+        for name, value in call.items():
+            if torch.is_tensor(value):
+                value.copy_(fresh[name])
+        graph.replay()
+        assert not differences(as_tuple(results), as_tuple(stop.run(**fresh))), stop.name
+
+
+def test_soak(tour):
+    """10,000 launches of all the kernels from two threads, while a third stream competes for the SMs."""
+    calls = [(stop, stop.arguments()) for stop in tour if stop.op != "pack_ue8m0"]  # it waits for the GPU
+    expected = [as_tuple(stop.run(**call)) for stop, call in calls]
+    repeats = math.ceil(10_000 / 2 / len(calls))
+    rival, square = torch.cuda.Stream(), torch.randn(2048, 2048, device="cuda").bfloat16()
+    torch.cuda.synchronize()
+
+    def launch_all(order):
+        counts = {}
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for index in order:
+                stop, call = calls[index]
+                torch.cuda._sleep(1_000_000)  # lets launches queue up, so that they overlap
+                runs = []
+                for _ in range(repeats):
+                    runs.append(as_tuple(stop.run(**call)))
+                    with torch.cuda.stream(rival):
+                        square @ square
+                stacks = [torch.stack([bits(t) for t in results]) for results in zip(*runs, strict=True)]
+                counts[stop.name] = differences(stacks, expected[index])
+            return [name for name, count in counts.items() if count]
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(launch_all, [range(len(calls)), range(len(calls))[::-1]])) == [[], []]
+
+
+def slowly_written(like):
+    """A tensor like `like`, holding NaN until a GEMM on one SM, which lets the next kernel start, has run."""
+    k, columns = 8192, 256
+    rows = math.ceil(like.untyped_storage().nbytes() / 4 / columns)
+    a, a_scales = ones(rows, k, device="cuda"), torch.full((rows, k // 128), 1 / k, device="cuda")
+    w = unit_weight(columns, k, device="cuda")
+    torch.full((rows, columns), -1, dtype=torch.int32, device="cuda")  # the allocator hands this out next
+    torch.cuda._sleep(1_000_000)
+    with fp8blk.config(num_sms=1):
+        out = fp8blk.gemm(a, a_scales, *w, out_dtype=torch.float32)
+    return out.view(like.dtype).as_strided(like.shape, like.stride(), like.storage_offset())
+
+
+def test_every_kernel_waits_for_each_operand(tour):
+    for stop in tour:
+        call, counts = stop.arguments(), {}
+        stop.run(**call)  # loading a kernel takes longer than the writer
+        for name, value in call.items():
+            if torch.is_tensor(value) and value.numel():
+                late = call | {name: slowly_written(value)}
+                counts[name] = differences(as_tuple(stop.run(**late)), as_tuple(stop.run(**late)))
+        assert not [name for name, count in counts.items() if count], stop.name
 
 
 FIRST_CALLS = """

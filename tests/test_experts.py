@@ -13,6 +13,7 @@ from operands import (
     STRIDINGS,
     random_pair,
     restrided,
+    spoil,
     spoil_next_result,
     unit,
     unit_weight,
@@ -31,11 +32,6 @@ COUNTS = {
 
 def int32(entries, device):
     return torch.tensor(entries, dtype=torch.int32, device=device)
-
-
-def spoil(operand, dead):
-    bits(operand.codes)[dead] = 0x7F
-    bits(operand.scales)[dead] = 0xFF if operand.scales.element_size() == 1 else -1
 
 
 def check_grouped(

@@ -1,121 +1,108 @@
-"""Runs each kernel variant in each way of clustering that dispatch chooses on a grid of ragged problems.
+"""Every path that the planner takes, and every kernel in the library."""
 
-Run as a script, with `fp8blk_host` and no GPU, it prints the cases for an H100 and the variants left out.
-"""
-
-import collections
-import functools
-import itertools
 import re
-from typing import NamedTuple
+import subprocess
+import sysconfig
+from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
 
 import fp8blk
-from fp8blk._library import describe_plan
-from operands import random_operand, random_pair, spoil_next_result
-from oracle import assert_product, quantize, values
+import kernel_tour
+from example_calls import as_tuple
+from guard_bands import guarded
+from oracle import assert_same_bits
+from planned_cases import H100, cases_by_path
+from product_properties import check_gemm, check_grouped_gemm, check_linear, check_masked_gemm
+from strategies import SEEDED
 
-H100 = -1
-CLUSTERINGS = ("alone", "split", "multicast")
+pytestmark = pytest.mark.skipif(
+    not fp8blk.build_info()["cuda"], reason="fp8blk was built without its CUDA kernels"
+)
 
-# Each leaves a short last tile or block. With N a multiple of 8, 16-bit results leave through TMA.
-ROWS = (3, 13, 29, 61, 93, 125, 189, 253, 381, 509, 765, 1021)
-CALLS = [("gemm", m) for m in ROWS] + [("linear", m) for m in ROWS[:3]]  # only few rows are quantized inside
-COLUMNS = (104, 216, 312, 440, 568, 856, 1144, 2104, 4088)
-DEPTHS = (400, 2192, 7056, 16400)
-BLOCK_SIZES = ((128, 128), (1, 128), (1, 32))
-NUM_SMS = (None, 2, 4, 8, 24)
-LONGEST_RING = 16 * 128  # values of K that the most stages hold
+PARTS = 6  # for xdist to share out; the paths are not known until CUDA has started
 
 
-class Case(NamedTuple):
-    op: str
-    m: int
-    n: int
-    k: int
-    block_size: tuple[int, int]
-    num_sms: int | None
+def compiled_kernels(architecture):
+    """The mangled names of the library's kernels for one architecture."""
+    packaged = Path(sysconfig.get_path("platlib"), "nvidia/cu13/bin/cuobjdump")
+    library = Path(fp8blk.__file__).with_name("libfp8blk.so")
+    command = [packaged if packaged.exists() else "cuobjdump", "-res-usage", "-arch", architecture, library]
+    return set(re.findall(r"Function (\S+):", subprocess.check_output(command, text=True)))
 
 
-def kernel_of(description):
-    """(variant, clustering)"""
-    clustering = next((word for word in CLUSTERINGS[1:] if word in description), "alone")
-    return int(re.search(r"variant (\d+)", description)[1]), clustering
+@pytest.mark.skipif("90a" not in fp8blk.build_info()["cuda_archs"], reason="needs the sm90 kernels")
+def test_the_planner_chooses_every_compiled_variant():
+    compiled = set(
+        re.findall(r"sm9011gemm_kernelINS0_6TraitsILi(\d+)E", " ".join(compiled_kernels("sm_90a")))
+    )
+    assert compiled
+    assert set(re.findall(r"sm90 variant (\d+)", " ".join(cases_by_path(H100)))) == compiled
 
 
-@functools.cache
-def reached_kernels(device):
-    """For each (variant, clustering) that the grid reaches, a small case, with a long K if it can."""
-    reached = collections.defaultdict(list)
-    for num_sms in NUM_SMS:
-        with fp8blk.config(num_sms=num_sms):
-            for (op, m), n, k, block_size in itertools.product(CALLS, COLUMNS, DEPTHS, BLOCK_SIZES):
-                description = describe_plan(m, n, k, block_size, op == "linear", device)
-                if op == "gemm" or "quantizing" in description:
-                    reached[kernel_of(description)].append(Case(op, m, n, k, block_size, num_sms))
-    return {
-        kernel: min(cases, key=lambda case: (case.k <= LONGEST_RING, (case.m + case.n) * case.k))
-        for kernel, cases in sorted(reached.items())
-    }
+def check_path(cases, device):
+    @settings(SEEDED, max_examples=3, phases=[Phase.generate])
+    @given(st.data(), st.sampled_from(cases))
+    def check(data, case):
+        with fp8blk.config(num_sms=case.num_sms):
+            if case.op == "gemm":
+                check_gemm(data, *case[1:5], device)
+            else:
+                check_linear(data, *case[1:5], device, as_planned=True)
 
-
-def check_gemm(case, bias, note):
-    a, w = random_pair((case.m, case.k), (case.n, case.k), bias.device, case.block_size)
-    for dtype in (torch.bfloat16, torch.float32):
-        spoil_next_result(case.m, case.n, dtype=dtype, device=bias.device)
-        out = fp8blk.gemm(*a[:2], *w[:2], bias, block_size=case.block_size, out_dtype=dtype)
-        assert_product(out, a.values, w.values, bias, f"{note} {dtype}")
-
-
-def check_linear(case, bias, note):
-    """The kernels that quantize read 16-bit tokens, and so never give fp32."""
-    w = random_operand(case.n, case.k, device=bias.device, block_size=case.block_size)
-    groups = (1, case.block_size[1])
-    for dtype in (torch.bfloat16, torch.float16):
-        x = torch.randn(case.m, case.k, dtype=dtype, device=bias.device)
-        spoil_next_result(case.m, case.n, dtype=dtype, device=bias.device)
-        out = fp8blk.linear(x, *w[:2], bias, block_size=case.block_size)
-        assert_product(out, values(*quantize(x, groups), groups), w.values, bias, f"{note} {dtype}")
-
-
-def failures(cases, device):
-    """Goes on after a wrong result, because which kernels fail together points to the cause."""
-    for (variant, clustering), case in cases.items():
-        check = check_linear if case.op == "linear" else check_gemm
-        try:
-            with fp8blk.config(num_sms=case.num_sms):
-                check(case, torch.randn(case.n, device=device), f"variant {variant} {clustering}, {case}")
-        except AssertionError as error:
-            yield str(error)
-
-
-@pytest.mark.skipif(not fp8blk.build_info()["cuda"], reason="fp8blk was built without its CUDA kernels")
-def test_grid_reaches_both_ops_and_every_block_size_and_clustering():
-    cases = reached_kernels(H100)
-    assert {clustering for _, clustering in cases} == set(CLUSTERINGS)
-    assert {case.op for case in cases.values()} == {"gemm", "linear"}
-    assert {case.block_size for case in cases.values()} == set(BLOCK_SIZES)
+    check()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("clustering", CLUSTERINGS)
-def test_every_chosen_variant(clustering):
-    reached = reached_kernels(torch.cuda.current_device())
-    cases = {kernel: case for kernel, case in reached.items() if kernel[1] == clustering}
-    assert cases
-    wrong = list(failures(cases, "cuda"))
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_path_against_the_oracle(part):
+    paths = list(cases_by_path(torch.cuda.current_device()).items())[part::PARTS]
+    assert paths
+    wrong = []
+    for path, cases in paths:
+        try:
+            check_path(cases, "cuda")
+        except AssertionError as error:  # go on: which paths fail together points to the cause
+            wrong.append(f"{path}: {error}")
     assert not wrong, "\n".join(wrong)
 
 
-if __name__ == "__main__":
-    import fp8blk_host
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", [check_grouped_gemm, check_masked_gemm], ids=["grouped", "masked"])
+def test_experts_at_the_sizes_of_every_path(check):
+    """Two such experts on twice the SMs mostly get the dense product's variant."""
+    paths = cases_by_path(torch.cuda.current_device())
 
-    found = reached_kernels(H100)
-    for kernel, case in found.items():
-        print(*kernel, case)
-    for clustering in CLUSTERINGS:
-        missed = [index for index in range(len(fp8blk_host.variants)) if (index, clustering) not in found]
-        print(f"not reached {clustering}: {missed}")
-    print("not reached at all:", sorted({*range(len(fp8blk_host.variants))} - {index for index, _ in found}))
+    @settings(SEEDED, max_examples=1, phases=[Phase.generate])
+    @given(data=st.data())
+    def check_case(case, data):
+        with fp8blk.config(num_sms=case.num_sms and 2 * case.num_sms):
+            check(data, [case.m - 1, case.m], *case[2:5], "cuda")
+
+    for path, cases in paths.items():
+        if "split" not in path:
+            check_case(cases[0])
+
+
+@pytest.mark.gpu
+def test_the_tour_launches_every_kernel():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for stop in kernel_tour.stops("cuda", torch.cuda.current_device()):
+            stop.run(**stop.arguments())
+        torch.cuda.synchronize()
+    launched = {torch._C._demangle(event.name()) for event in profile.profiler.kineto_results.events()}
+    compiled = compiled_kernels("sm_{}{}a".format(*torch.cuda.get_device_capability()))
+    assert compiled
+    assert not sorted(set(map(torch._C._demangle, compiled)) - launched)
+
+
+@pytest.mark.gpu
+def test_every_kernel_stays_between_guard_bands():
+    for stop in kernel_tour.stops("cuda", torch.cuda.current_device()):
+        arguments = stop.arguments()
+        expected = as_tuple(stop.run(**arguments))
+        for got, want in zip(as_tuple(guarded(stop.run, arguments)), expected, strict=True):
+            assert_same_bits(got, want, stop.name)

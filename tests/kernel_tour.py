@@ -1,0 +1,92 @@
+"""Small calls that between them launch every kernel. As a script it makes them, for compute-sanitizer."""
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import fp8blk
+from example_calls import KERNEL_OPS, example_call, map_tensors
+from operands import FLOATS, random_pair, restrided
+from planned_cases import Case, cases_by_path
+
+
+class Stop(NamedTuple):
+    name: str
+    op: str
+    arguments: Callable[[], dict]  # new values each time; all of the result is specified
+    settings: dict = {}
+
+    def run(self, **arguments):
+        with fp8blk.config(**self.settings):
+            return getattr(fp8blk, self.op)(**arguments)
+
+
+def _example(device, op, m, dtype=torch.bfloat16, striding=None, **changes):
+    def convert(tensor):
+        tensor = tensor.to(dtype) if tensor.dtype == torch.bfloat16 else tensor
+        return restrided(tensor, striding) if striding else tensor
+
+    call = map_tensors(convert, example_call(op, device, m))
+    for name, change in changes.items():
+        call[name] = call[name].to(change) if isinstance(change, torch.dtype) else change
+    return call
+
+
+def _product(device, case, scale_dtype=torch.float32):
+    a, w = random_pair((case.m, case.k), (case.n, case.k), device, case.block_size, (scale_dtype,) * 2)
+    tokens = {"a": a.codes, "a_scales": a.scales} if case.op == "gemm" else {"x": a.values.bfloat16()}
+    bias = torch.randn(case.n, device=device)
+    return tokens | {"w": w.codes, "w_scales": w.scales, "bias": bias, "block_size": case.block_size}
+
+
+def _example_stops(device):
+    def stop(op, m=5, **changes):
+        return Stop(f"{op} M {m} {changes}", op, functools.partial(_example, device, op, m, **changes))
+
+    for op in KERNEL_OPS:
+        yield stop(op)
+        yield stop(op, 70, striding="misaligned")
+    for dtype, striding in itertools.product(FLOATS, (None, "odd pitch")):
+        yield stop("quantize", dtype=dtype, striding=striding)
+        yield stop("silu_mul_quantize", dtype=dtype, striding=striding, masked_m=None)
+    for dtype, weight in itertools.product(FLOATS, FLOATS):
+        yield stop("rms_norm_quantize", dtype=dtype, weight=weight)
+    for dtype in FLOATS:
+        yield stop("moe", dtype=dtype, topk_ids=torch.int32, activation="gelu")
+    yield Stop("K 0", "quantize", lambda: {"x": torch.empty(3, 0, device=device), "group_size": -1})
+
+
+def _product_stops(device, planned_for):
+    def stop(name, case, scale_dtype=torch.float32, **settings):
+        arguments = functools.partial(_product, device, case, scale_dtype)
+        return Stop(f"{name}, {case}", case.op, arguments, {"num_sms": case.num_sms} | settings)
+
+    for block_size in ((128, 128), (1, 128)):
+        yield stop("CUTLASS", Case("gemm", 70, 200, 400, block_size, None), backend="cutlass")
+
+    # The least work that shows each variant, and each thing that a plan can say besides.
+    seen = set()
+    smallest = {path: cases[0] for path, cases in cases_by_path(planned_for).items()}
+    for path, case in sorted(smallest.items(), key=lambda item: item[1].m * item[1].n * item[1].k):
+        variant, _, manner = path.partition(", ")
+        if not {variant, manner} <= seen:
+            seen |= {variant, manner}
+            yield stop(path, case)
+    for op in ("gemm", "linear"):
+        yield stop("MXFP8", Case(op, 1030, 1032, 576, (1, 32), None), torch.int32)
+
+
+def stops(device, planned_for):
+    return [*_example_stops(device), *_product_stops(device, planned_for)]
+
+
+if __name__ == "__main__":
+    part, parts = map(int, sys.argv[1:] or (0, 1))  # `1 4` makes the second of every four calls
+    for stop in stops("cuda", torch.cuda.current_device())[part::parts]:
+        print(stop.name, flush=True)
+        stop.run(**stop.arguments())
+        torch.cuda.synchronize()

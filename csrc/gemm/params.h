@@ -21,6 +21,9 @@ struct GemmShape {
   int block_n = 128, block_k = 128;  // never -1: a whole dimension is a block at least as large
   // A block_k that cuts K is a multiple of 32.
   Routing routing = Routing::kDense;
+  // Unless 0, a grouped product's `rows` holds a count of at most this many runs, and then the first row,
+  // end row and weight of each. Runs do not overlap.
+  int listed_runs = 0;
 
   FP8BLK_HOST_DEVICE int k_blocks() const { return ceil_div(k, kBlockK); }
   bool operator==(const GemmShape&) const = default;

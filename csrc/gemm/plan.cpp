@@ -24,7 +24,8 @@ bool serves(const Variant& variant, const PlanRequest& request) {
 int64_t most_units(const GemmShape& shape, const TileGrid& grid) {
   const int64_t down = ceil_div(shape.m, grid.tile_rows * grid.cluster_rows);
   const int64_t across = ceil_div(shape.n, grid.tile_columns * grid.cluster_columns);
-  return across * (shape.routing == Routing::kGrouped ? down + shape.batches : down * shape.batches);
+  const int runs = std::max(shape.batches, shape.listed_runs);
+  return across * (shape.routing == Routing::kGrouped ? down + runs : down * runs);
 }
 
 int cluster_limit(const PlanRequest& request, const Capacity& capacity, int cluster_size) {

@@ -36,17 +36,26 @@ class TileScheduler {
         rows_(rows.data),
         rows_stride_(rows.column_stride),
         m_(shape.m),
+        weights_(shape.batches),
+        listed_runs_(shape.listed_runs),
         units_across_(ceil_div(shape.n, grid.tile_columns * grid.cluster_columns)),
         routing_(shape.routing),
         unit_rows_(grid.tile_rows * grid.cluster_rows),
         units_in_band_(grid.band * units_across_),
         band_(grid.band) {}
 
-  // Counts come from GPU memory unchecked, so they are clamped to the matrix.
+  // A batch is a run of rows that meet one weight. What comes from GPU memory is unchecked, so it is clamped.
+  FP8BLK_HOST_DEVICE int batches() const { return listed_runs_ > 0 ? read(0, listed_runs_) : weights_; }
+
+  FP8BLK_HOST_DEVICE int weight_of(int batch) const {
+    return listed_runs_ > 0 ? read(3 * int64_t{batch} + 3, weights_ - 1) : batch;
+  }
+
   FP8BLK_HOST_DEVICE RowRange rows_of(int batch) const {
     if (routing_ == Routing::kDense) return {0, m_};
-    const int begin = routing_ == Routing::kGrouped && batch > 0 ? read_rows(batch - 1) : 0;
-    return {begin, greatest(begin, read_rows(batch))};
+    const int64_t end = listed_runs_ > 0 ? 3 * int64_t{batch} + 2 : batch;
+    const int begin = routing_ == Routing::kGrouped && end > 0 ? read(end - 1, m_) : 0;
+    return {begin, greatest(begin, read(end, m_))};
   }
 
   FP8BLK_HOST_DEVICE int64_t count_units(int first_batch, int end_batch) const {
@@ -73,7 +82,7 @@ class TileScheduler {
     const unsigned column = height == unsigned(grid_.band) ? band_.divide(within) : within / height;
     const int down = (band_top + within - column * height) * grid_.cluster_rows + rank_down(rank);
     const int across = column * grid_.cluster_columns + rank_across(rank);
-    return {batch, rows.begin + down * grid_.tile_rows, rows.end, across * grid_.tile_columns};
+    return {weight_of(batch), rows.begin + down * grid_.tile_rows, rows.end, across * grid_.tile_columns};
   }
 
   // A cluster's sides are 1 or 2.
@@ -81,8 +90,8 @@ class TileScheduler {
   FP8BLK_HOST_DEVICE int rank_across(int rank) const { return rank >> (grid_.cluster_rows - 1); }
 
  private:
-  FP8BLK_HOST_DEVICE int read_rows(int batch) const {
-    return clamped(*reinterpret_cast<const int*>(rows_ + batch * rows_stride_), 0, m_);
+  FP8BLK_HOST_DEVICE int read(int64_t index, int most) const {
+    return clamped(*reinterpret_cast<const int*>(rows_ + index * rows_stride_), 0, most);
   }
 
   FP8BLK_HOST_DEVICE unsigned units_down(RowRange rows) const {
@@ -96,7 +105,7 @@ class TileScheduler {
   TileGrid grid_;
   const char* rows_;
   int64_t rows_stride_;
-  int m_;
+  int m_, weights_, listed_runs_;
   int units_across_;
   Routing routing_;
   Divisor unit_rows_, units_in_band_, band_;  // a CTA's first tile is on the critical path

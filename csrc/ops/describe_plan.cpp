@@ -4,6 +4,7 @@
 
 #include "gemm/sm90/gemm.h"
 #include "ops/product.h"
+#include "ops/product_sm100.h"
 
 // The kernel that `gemm`, or with `quantize` `linear`, gets under the ambient config. A device of -1 stands
 // for an H100.
@@ -18,9 +19,11 @@ extern "C" __attribute__((visibility("default"))) const char* fp8blk_describe_pl
     const GemmShape shape =
         ops::product_shape(Routing::kDense, m, std::array<int64_t, 2>{n, k}, block, options.backend);
     if (m <= 0 || n <= 0 || k <= 0) return "none: the product is empty";
+    ops::Call call(device);
+    if (device >= 0 && call.architecture() == 100)
+      return (text = ops::describe_on_sm100(call, shape, options)).c_str();
     if (options.backend == ops::Backend::kCutlass)
       return "CUTLASS's stock blockwise GEMM: tiles of 128 tokens x 128 weights";
-    ops::Call call(device);
     if (device >= 0) call.stream();  // makes the device current, or says why it has no kernels
     const sm90::PlanRequest request{shape, 1, m, quantize != 0, options.batch_invariant, options.num_sms};
     text = describe(choose_plan(request, device >= 0 ? sm90::capacity_of(device) : sm90::kH100Capacity));

@@ -41,9 +41,9 @@ Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_sca
   require(activation == "silu" || activation == "gelu");
   require_strip_group(block.columns, "block_size[1]");
   if (w13.size(0) > kMaxExperts) {
-    throw std::runtime_error("w13 has " + std::to_string(w13.size(0)) + " experts, expected at most " +
-                             std::to_string(kMaxExperts) +
-                             " on CUDA; call moe on slices of the experts and add the results");
+    throw Unsupported("w13 has " + std::to_string(w13.size(0)) + " experts, expected at most " +
+                      std::to_string(kMaxExperts) +
+                      " on CUDA; call moe on slices of the experts and add the results");
   }
 
   const int rows = dimension(topk_ids.numel(), "T * top_k");

@@ -1,11 +1,11 @@
 #include "ops/product.h"
 
-#include <stdexcept>
 #include <string>
 
 #include "gemm/add_bias.h"
 #include "gemm/sm90/cutlass_gemm.h"
 #include "gemm/sm90/gemm.h"
+#include "ops/product_sm100.h"
 #include "quantize/quantize.h"
 
 namespace fp8blk::ops {
@@ -18,18 +18,17 @@ std::string show(BlockSize block) {
 void require_kernel_for(Sizes weight, BlockSize block, Backend backend) {
   const int64_t bn = block.rows.given(), bk = block.columns.given();
   if (bk != -1 && bk % 32 != 0) {
-    throw std::runtime_error("block_size is " + show(block) +
-                             ", expected a bk of -1 or a multiple of 32 on CUDA, " +
-                             "where the tensor cores sum 32 values at once; quantize with such a block_size");
+    throw Unsupported("block_size is " + show(block) + ", expected a bk of -1 or a multiple of 32 on CUDA, " +
+                      "where the tensor cores sum 32 values at once; quantize with such a block_size");
   }
   if (backend != Backend::kCutlass) return;
   if (weight.size() != 2) {
-    throw std::runtime_error(
+    throw Unsupported(
         "backend is 'cutlass', which has only gemm and linear with one weight; use backend='auto'");
   }
   if (bk != 128 || (bn != 128 && bn != 1)) {
-    throw std::runtime_error("block_size is " + show(block) +
-                             ", expected (128, 128) or (1, 128) with backend 'cutlass'; use backend='auto'");
+    throw Unsupported("block_size is " + show(block) +
+                      ", expected (128, 128) or (1, 128) with backend 'cutlass'; use backend='auto'");
   }
 }
 
@@ -67,6 +66,24 @@ GemmShape product_shape(Routing routing, int64_t m, Sizes weight, BlockSize bloc
           routing};
 }
 
+void require_bias(const std::optional<Tensor>& bias, const Tensor& w) {
+  if (!bias) return;
+  require(bias->dtype().is_float());
+  if (bias->dim() == 1) return require(bias->size(0) == leading_count(w.sizes(), 1));
+  require_shape(*bias, w.sizes().first(w.dim() - 1));
+}
+
+View bias_view(Call& call, const std::optional<Tensor>& bias, const Tensor& w) {
+  View view = call.view(bias);
+  view.batch_stride = bias && bias->dim() == 1 ? w.size(-2) * view.column_stride : view.row_stride;
+  return view;
+}
+
+View interleaved(View view) {
+  std::swap(view.batch_stride, view.row_stride);
+  return view;
+}
+
 Product::Product(Call& call, Routing routing, int64_t m, const Tensor& w, const Tensor& w_scales,
                  BlockSize block, Options options)
     : call_(call), options_(options) {
@@ -90,6 +107,7 @@ sm90::Plan Product::plan(bool can_quantize) const {
 }
 
 bool Product::quantizes(const View& x) const {
+  if (call_.architecture() != 90) return false;
   return options_.backend != Backend::kCutlass && bytes_of(x.element) == 2 && x.has_aligned_rows(2) &&
          (params.shape.m == 1 || x.row_stride >= 2 * int64_t{params.shape.k}) &&
          sm90::kVariants[plan(true).variant].quantizes();
@@ -100,6 +118,7 @@ void Product::run() {
   const int batches = shape.routing == Routing::kGrouped ? 1 : shape.batches;
   if (shape.k == 0)
     return launch_add_bias(batches, shape.m, shape.n, {}, params.bias, params.out, call_.stream());
+  if (call_.architecture() == 100) return run_on_sm100(call_, params, expected_m_, options_);
   if (options_.backend == Backend::kCutlass) return run_cutlass();
   sm90::launch_gemm(params, plan(params.a.element != Element::kCode), call_.device(), call_.stream());
 }

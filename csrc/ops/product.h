@@ -9,6 +9,13 @@ namespace fp8blk::ops {
 // Throws if no kernel serves the shape. `weight` is the sizes of one matrix or of a stack.
 GemmShape product_shape(Routing routing, int64_t m, Sizes weight, BlockSize block, Backend backend);
 
+// A bias is `[N]` for one weight; `[G, N]` or `[G * N]` for a stack.
+void require_bias(const std::optional<Tensor>& bias, const Tensor& w);
+View bias_view(Call& call, const std::optional<Tensor>& bias, const Tensor& w);
+
+// `[T, G, K]` is G matrices whose rows are interleaved.
+View interleaved(View view);
+
 class Product {
  public:
   // `m` rows, in each batch unless grouped, against `w`, which is one matrix or a stack.

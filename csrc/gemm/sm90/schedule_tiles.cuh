@@ -12,10 +12,10 @@ namespace fp8blk::sm90 {
 class BatchIndex {
  public:
   __device__ __forceinline__ explicit BatchIndex(const Arguments& args) {
-    const int batches = args.params.shape.batches, lane = lane_index();
+    const int batches = args.scheduler.batches(), lane = lane_index();
     span_ = ceil_div(batches, 32);
-    if (batches == 1) {
-      end_ = args.scheduler.count_units(0, 1);
+    if (batches <= 1) {
+      end_ = args.scheduler.count_units(0, batches);
       return;
     }
     end_ = args.scheduler.count_units(lane * span_, min((lane + 1) * span_, batches));

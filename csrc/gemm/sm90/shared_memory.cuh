@@ -1,17 +1,13 @@
 // The kernel's buffers and the barriers that guard them (see kernel.cuh).
 #pragma once
 
-#include <cutlass/arch/barrier.h>
-
-#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90.hpp>
 
 #include "gemm/sm90/arguments.h"
+#include "gemm/sm90/barriers.cuh"
 #include "gemm/sm90/traits.cuh"
 
 namespace fp8blk::sm90 {
-
-using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 struct Control {
   Tile tiles[kTileSlots];
@@ -52,39 +48,6 @@ struct Shared {
   }
   __device__ __forceinline__ char* staging() const { return stages() + layout.staging; }
 };
-
-// Sleeps until the phase ends. CUTLASS's wait spins, which takes issue slots from the math warps.
-__device__ __forceinline__ void wait(const Barrier& barrier, uint32_t phase) {
-  asm volatile(
-      "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000; @!done "
-      "bra AGAIN; }" ::"r"(cute::cast_smem_ptr_to_uint(&barrier)),
-      "r"(phase)
-      : "memory");
-}
-
-// A place in a ring of buffers. `phase` flips with each lap.
-struct Cursor {
-  int index = 0;
-  uint32_t phase = 0;
-
-  __device__ __forceinline__ void advance(int ring_size) {
-    if (++index == ring_size) index = 0, phase ^= 1;
-  }
-  __device__ __forceinline__ void wait_full(const Barrier* full) const { wait(full[index], phase); }
-  // Passes at once in the first lap.
-  __device__ __forceinline__ void wait_free(const Barrier* free) const { wait(free[index], phase ^ 1); }
-};
-
-// One arrival for the warp, after all that its lanes have done so far.
-__device__ __forceinline__ void warp_arrive(const Barrier& barrier) {
-  __syncwarp();
-  // Predicated: after a branch, ptxas may no longer see that the warp is converged, and keep wgmma's
-  // descriptors out of the uniform registers.
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-                   cute::cast_smem_ptr_to_uint(&barrier)),
-               "r"(lane_index())
-               : "memory");
-}
 
 template <class T>
 __device__ __forceinline__ void sync_math_warps() {

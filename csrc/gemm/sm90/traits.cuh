@@ -62,8 +62,6 @@ __device__ __forceinline__ void static_for(F f) {
   }(std::make_integer_sequence<int, kCount>{});
 }
 
-__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
-
 // Hides a value's origin. What depends on it is then computed where it is used, instead of being hoisted out
 // of the loops around it and kept in registers that are scarce.
 __device__ __forceinline__ int recomputed_from(int value) {

@@ -264,6 +264,21 @@ def test_a_config_says_what_to_leave_in_an_unquantized_checkpoint(bf16, tmp_path
     assert list(fp8_layers(model)) == [f"model.layers.1.self_attn.{letter}_proj" for letter in "qkvo"]
 
 
+@pytest.mark.parametrize("scale_name", ["weight_scale_inv", "weight_scale"])
+def test_a_scale_is_used_as_stored_under_either_name(device, fp8, tmp_path, scale_name):
+    tensors = read_tensors(fp8)
+    tensors[f"{LAYER}.weight"].view(torch.uint8).fill_(0x7E)
+    tensors[f"{LAYER}.weight_scale_inv"].fill_(0.75)
+    tensors = {name.replace("weight_scale_inv", scale_name): tensor for name, tensor in tensors.items()}
+    folder = write_checkpoint(tmp_path / "whole", read_config(fp8), tensors)
+    layer = fp8blk.from_pretrained(folder, device=device).get_submodule(LAYER)
+    assert (layer(torch.eye(256, dtype=torch.bfloat16, device=device)) == 336).all()
+
+    del tensors[f"{LAYER}.{scale_name}"]
+    with pytest.raises(ValueError, match=rf"{LAYER}.weight is FP8 but has no scale"):
+        fp8blk.from_pretrained(write_checkpoint(tmp_path / "cut", read_config(fp8), tensors), device=device)
+
+
 def test_modelopt_keeps_its_config_in_another_file(bf16, tmp_path):
     publish(bf16["llama"], tmp_path, **form(None, "weight_scale", torch.flatten, (1, -1)))
     (tmp_path / "hf_quant_config.json").write_text(

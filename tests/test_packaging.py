@@ -73,6 +73,10 @@ def test_settings_remove_build_requirements(source, toolkit):
     assert "ninja" in requirements and CUTLASS_PIN not in requirements
 
 
+def modules_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*.py")}
+
+
 def test_a_wheel_built_without_nvcc_runs_the_cpu_ops(source, tmp_path):
     (source / "python/fp8blk/libfp8blk.so").write_text("left by an editable install")
     name = build_hook(source, "build_wheel", str(tmp_path))
@@ -90,6 +94,7 @@ def test_a_wheel_built_without_nvcc_runs_the_cpu_ops(source, tmp_path):
     assert "NVIDIA" in distribution.read_text("licenses/third_party/cutlass/LICENSE.txt")
     assert "Apache License" in distribution.read_text("licenses/LICENSE")
     assert (site / "fp8blk/py.typed").exists()
+    assert modules_in(site) == modules_in(source / "python")
 
     script = (
         "import torch, fp8blk; x = torch.ones(4, 128);"
@@ -134,11 +139,20 @@ def test_an_architecture_without_kernels_is_a_plain_error(tmp_path, text, culpri
 
 
 @pytest.mark.skipif(PACKAGE.is_relative_to(ROOT / "python"), reason="fp8blk is not installed from a wheel")
-def test_the_installed_wheel_serves_every_python():
+def test_the_installed_wheel_serves_every_python_and_the_glibc_of_its_tag():
     distribution = importlib.metadata.distribution("fp8blk")
-    platform = f"linux_{os.uname().machine}" if fp8blk.build_info()["cuda"] else "any"
-    assert re.findall(r"Tag: (\S+)", distribution.read_text("WHEEL")) == [f"py3-none-{platform}"]
     assert distribution.version == fp8blk.__version__
+    platform = rf"(?:linux|manylinux_2_(\d+))_{os.uname().machine}" if fp8blk.build_info()["cuda"] else "any"
+    tags = re.findall(r"Tag: (\S+)", distribution.read_text("WHEEL"))
+    assert tags and all(re.fullmatch(f"py3-none-{platform}", tag) for tag in tags)
+    for claimed in re.findall(r"manylinux_2_(\d+)", " ".join(tags)):  # a plain linux tag claims none
+        needed = re.findall(r"GLIBC_2\.(\d+)", output_of("readelf", "--version-info", LIBRARY))
+        assert max(map(int, needed)) <= int(claimed)
+
+
+def test_the_package_is_under_30_megabytes_before_compression():
+    files = [path for path in PACKAGE.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    assert sum(path.stat().st_size for path in files) < 30e6
 
 
 @needs_library

@@ -9,7 +9,7 @@ BIN := $(CURDIR)/.venv/bin
 VENV := .venv/ready-with-torch-$(TORCH_VERSION)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint format install wheel sweep host clean
+.PHONY: demo test test-gpu lint format install wheel sweep host clean
 .NOTPARALLEL:
 
 demo: install
@@ -21,6 +21,17 @@ test: lint install sweep host
 	  f"the CPU and {torch.cuda.get_device_name()}" if torch.cuda.is_available() else "the CPU: there is no GPU")'
 	outside=$$(mktemp -d) && trap 'rm -rf "$$outside"' EXIT && cd "$$outside" && \
 	  PYTHONPATH="$(CURDIR)/build/host" "$(BIN)/python" -m pytest "$(CURDIR)/tests" $(PYTEST_ARGS)
+
+# Without torch's cache each tensor is an allocation of its own, whose bounds memcheck then knows.
+SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+  --kernel-name kns=fp8blk --kernel-name kns=cutlass
+
+test-gpu: install
+	@"$(BIN)/python" -c 'import sys, torch, fp8blk; torch.cuda.is_available() and fp8blk.build_info()["cuda"] \
+	  or sys.exit("make test-gpu needs a GPU that torch sees, and a build with nvcc")'
+	"$(BIN)/pytest" -m gpu $(PYTEST_ARGS)
+	$(SANITIZE) --tool memcheck "$(BIN)/python" tests/kernel_tour.py
+	$(SANITIZE) --tool racecheck "$(BIN)/python" tests/kernel_tour.py
 
 CXX_SOURCES = $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 

@@ -52,6 +52,7 @@ Quantized quantized_activations(Call& call, const Tensor& x, int halves, BlockSi
   const ScaleFormat format = parse_scale_format(format_name);
   const float floor = parse_epsilon(eps);
   const int64_t columns = x.size(-1) / halves;
+  if (x.numel() > 0) dimension(columns, "K");
   Tensor scales = empty_scales(call, with_last(x.sizes(), group.count(columns)), format, layout);
   return {call.empty(with_last(x.sizes(), columns), Element::kCode),
           std::move(scales),
@@ -70,6 +71,7 @@ std::array<Tensor, 2> quantize(Call& call, const Tensor& x, BlockSide group, str
 std::array<Tensor, 2> quantize_weight(Call& call, const Tensor& w, BlockSize block, string_view format_name) {
   require(w.dtype().is_float() && (w.dim() == 2 || w.dim() == 3));
   const ScaleFormat format = parse_scale_format(format_name);
+  if (w.numel() > 0) dimension(w.size(-1), "K");
   Shape shape = with_last(w.sizes(), block.columns.count(w.size(-1)));
   if (format != ScaleFormat::kUe8m0) shape[w.dim() - 2] = block.rows.count(w.size(-2));
   Quantized q{call.empty(w.sizes(), Element::kCode), empty_scales(call, shape, format, "row"), block, format,
@@ -100,6 +102,7 @@ std::array<Tensor, 2> silu_mul_quantize(Call& call, const Tensor& x, BlockSide g
 std::array<Tensor, 3> rms_norm_quantize(Call& call, const Tensor& x, const Tensor& weight,
                                         const std::optional<Tensor>& residual, double norm_eps,
                                         BlockSide group, string_view format, string_view layout, double eps) {
+  if (x.dim() >= 1 && x.numel() > 0) dimension(leading_count(x.sizes(), 1), "the number of rows");
   Quantized q = quantized_activations(call, x, 1, group, format, layout, eps);
   require(weight.dtype().is_float());
   require_shape(weight, x.sizes().last(1));
@@ -111,7 +114,6 @@ std::array<Tensor, 3> rms_norm_quantize(Call& call, const Tensor& x, const Tenso
   require_strip_group(group, "group_size");
   Tensor sum = call.empty(x.sizes(), x.element());
   if (!q.finish_if_empty(call)) {
-    dimension(leading_count(x.sizes(), 1), "the number of rows");
     launch_rms_norm_quantize(
         {q.params(call, x), call.view(weight), call.view(residual), call.view(sum), norm_floor},
         call.stream());

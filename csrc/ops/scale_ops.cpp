@@ -8,6 +8,7 @@ namespace {
 
 Tensor dequantize_blocks(Call& call, const Tensor& q, const Tensor& scales, BlockSize block, DType dtype) {
   require(dtype.is_float());
+  if (q.numel() > 0) dimension(q.size(-1), "K");
   Tensor out = call.empty(q.sizes(), *dtype.element());
   if (out.numel() == 0) return out;
   const BlockShape shape = shape_of_blocks(q.sizes(), block);

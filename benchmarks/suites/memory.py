@@ -3,11 +3,8 @@
 On the CPU it is the growth of the resident set; on the GPU it comes from the allocator's statistics.
 """
 
-import ctypes
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +26,7 @@ from fp8blk._bench.operands import (
 from fp8blk._bench.results import Outcome
 from fp8blk._bench.timing import checked_outcomes
 
+from .. import peak_memory
 from ..mixture import random_mixture, random_routing
 from ..weight_tools import TOOLS, Tool
 
@@ -38,7 +36,8 @@ WEIGHT_SHAPES = [(7168, 16384)]
 
 def cases(selection: Selection) -> Iterator[Case]:
     on_cpu, on_gpu = (
-        partial(checked_outcomes, measure=measure) for measure in (_resident_peak, _allocator_peak)
+        partial(checked_outcomes, measure=partial(_peak, method))
+        for method in (peak_memory.on_cpu, peak_memory.on_gpu)
     )
     for n, k in selection.shapes(WEIGHT_SHAPES):
         for m in selection.m((16, 512)):
@@ -82,29 +81,6 @@ def _moe(tokens: int, experts: int, top_k: int, hidden: int, intermediate: int) 
     )
 
 
-def _nbytes(result: Any) -> int:
-    results = result if isinstance(result, tuple) else (result,)
-    return sum(tensor.nbytes for tensor in results if isinstance(tensor, Tensor))
-
-
-def _allocator_peak(entrant: Entrant, outcome: Outcome) -> Any:
-    # Requested bytes, because the allocator may serve a request from a larger block.
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    result = entrant.call(-1)
-    outcome.value = (torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - _nbytes(result)) / 1e6
+def _peak(method: Callable[..., tuple[Any, float]], entrant: Entrant, outcome: Outcome) -> Any:
+    result, outcome.value = method(partial(entrant.call, -1))
     return result
-
-
-def _resident_peak(entrant: Entrant, outcome: Outcome) -> Any:
-    ctypes.CDLL(None).malloc_trim(0)  # Freed pages that are still resident would hide what the call takes.
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    before = _high_water_mark()
-    result = entrant.call(-1)
-    outcome.value = (_high_water_mark() - before - _nbytes(result)) / 1e6
-    return result
-
-
-def _high_water_mark() -> int:
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(kilobytes)

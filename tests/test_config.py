@@ -65,7 +65,7 @@ def test_threads_do_not_share_settings():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("backend", "triton"),
+        ("backend", "cublas"),
         ("backend", None),
         ("batch_invariant", "no"),
         ("num_sms", 0),
@@ -78,6 +78,22 @@ def test_threads_do_not_share_settings():
 def test_bad_settings(name, value):
     with pytest.raises(ValueError, match=rf"fp8blk\.config: {name} is {value!r}, expected .+; "):
         fp8blk.config(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("spelling", "word"),
+    [
+        ("Native", 1),
+        (" triton\n", 3),
+        ("weight-only", 4),
+        ("DeepGEMM", 5),
+        ("FlashInfer", 6),
+        ("REFERENCE", 7),
+    ],
+)
+def test_spellings_of_a_backend(spelling, word):
+    with fp8blk.config(spelling):
+        assert fp8blk._config.state.options == word  # exported programs hold these numbers
 
 
 @pytest.mark.parametrize("op", PRODUCTS)

@@ -72,7 +72,7 @@ BAD_CALLS = [
     ("gemm", {"a_scales": t(5, 2, dtype=I32)}, "a_scales has shape (5, 2), expected (5, 1) for a"),
     ("gemm", {"bias": t(1, 192)}, "bias has shape (1, 192), expected (192,) for w (192, 256)"),
     ("gemm", {"out_dtype": FP8}, "out_dtype is torch.float8_e4m3fn, expected torch.bfloat16, "),
-    ("gemm", {"options": 3}, "options is 3, expected -1 or a word made by fp8blk.config"),
+    ("gemm", {"options": 8}, "options is 8, expected -1 or a word made by fp8blk.config"),
     ("bmm", {"a": t(5, 256, dtype=FP8)}, "a has shape (5, 256), expected dimensions [T, G, K]"),
     (
         "bmm",
@@ -177,7 +177,7 @@ OTHER_VALUES = {
     "world_size": [-1, 0, 1, 3, 5],
     "expected_m": [-1, 0],
     "activation": ["", "relu"],
-    "options": [-2, 3, 15, 1 << 5, 1 << 7, 1 << 24, 0x111],
+    "options": [-2, 7, 8, 15, 1 << 5, 1 << 7, 1 << 24, 0x111],
 }
 
 

@@ -1,12 +1,15 @@
 // Registers a C++ function as an op's CUDA kernel.
 //
-// The function only borrows its arguments from the dispatcher's stack. So when one of its conditions fails,
-// the stack is still whole, and goes to the Python op `_refusal_<name>`, which says what is wrong in the
-// words that CPU and fake tensors get.
+// The function only borrows its arguments from the dispatcher's stack, which therefore can still go to
+// Python:
+// - to the op `_refusal_<name>` when a condition fails. It says what is wrong, in the words that CPU and fake
+//   tensors get.
+// - to the op `_backend_<name>` when another backend is named, or when this library cannot do the call.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <string_view>
@@ -110,21 +113,70 @@ void put_results(StableIValue* stack, std::array<Tensor, kCount> results) {
   throw std::runtime_error(message);
 }
 
+template <class Result>
+constexpr size_t kResultCount = std::is_void_v<Result> ? 0 : 1;
+template <size_t kCount>
+constexpr size_t kResultCount<std::array<Tensor, kCount>> = kCount;
+
+// Consumes the stack's arguments, and leaves the results there. The ABI would swallow an exception's text, so
+// the Python op returns either an error message or, after it, the results. They are all optional tensors, the
+// message one of bytes: torch_call_dispatcher mixes up results of different types.
+template <size_t kArguments, size_t kResults>
+void run_in_python(const char* name, StableIValue* stack) {
+  StableIValue values[std::max(kArguments, 1 + kResults)];
+  std::copy_n(stack, kArguments, values);
+  const std::string op = std::string("fp8blk::_backend_") + name;
+  if (torch_call_dispatcher(op.c_str(), "", values, TORCH_ABI_VERSION) != AOTI_TORCH_SUCCESS)
+    throw std::runtime_error(std::string("fp8blk.") + name + ": the call into its backend was interrupted");
+  if (values[0] != 0) {
+    const Tensor text =
+        Tensor::borrow(std::bit_cast<AtenTensorHandle>(*std::bit_cast<StableIValue*>(values[0])));
+    const std::string message(text.view()->data, text.numel());
+    Argument<std::optional<Tensor>>::drop(values[0]);
+    throw std::runtime_error(message);
+  }
+  for (size_t i = 0; i != kResults; ++i)
+    stack[i] = *std::unique_ptr<StableIValue>(std::bit_cast<StableIValue*>(values[1 + i]));
+}
+
+template <class... Arguments>
+Backend backend_of(const std::tuple<Arguments...>& arguments) {
+  if constexpr ((std::is_same_v<Arguments, Options> || ...)) return std::get<Options>(arguments).backend;
+  return ambient_backend_for_quantizers();
+}
+
 template <class Result, class... Parameters>
 void call_boxed(const char* name, Result (*function)(Call&, Parameters...), StableIValue* stack) {
   [&]<size_t... kIndices>(std::index_sequence<kIndices...>) {
     const auto drop_arguments = [&] { (Argument<std::decay_t<Parameters>>::drop(stack[kIndices]), ...); };
-    try {
-      Call call;
-      Result result = function(call, Argument<std::decay_t<Parameters>>::read(stack[kIndices], call)...);
-      drop_arguments();
-      put_results(stack, std::move(result));
-    } catch (const Refused&) {
-      throw_refusal(name, stack);
-    } catch (const std::exception& error) {
+    const auto fail = [&](const std::exception& error) {
       drop_arguments();
       throw std::runtime_error(std::string("fp8blk.") + name + ": " + error.what());
+    };
+    Backend backend = Backend::kAuto;
+    try {
+      Call call;
+      std::tuple arguments{Argument<std::decay_t<Parameters>>::read(stack[kIndices], call)...};
+      backend = backend_of(arguments);
+      if (backend <= Backend::kCutlass && call.has_kernels()) {
+        if constexpr (std::is_void_v<Result>) {
+          function(call, std::get<kIndices>(arguments)...);
+          drop_arguments();
+        } else {
+          Result result = function(call, std::get<kIndices>(arguments)...);
+          drop_arguments();
+          put_results(stack, std::move(result));
+        }
+        return;
+      }
+    } catch (const Refused&) {
+      throw_refusal(name, stack);
+    } catch (const Unsupported& reason) {
+      if (backend != Backend::kAuto) fail(reason);
+    } catch (const std::exception& error) {
+      fail(error);
     }
+    run_in_python<sizeof...(Parameters), kResultCount<Result>>(name, stack);
   }(std::index_sequence_for<Parameters...>{});
 }
 

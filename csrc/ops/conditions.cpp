@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cfloat>
-#include <stdexcept>
 #include <string>
 
 namespace fp8blk::ops {
@@ -24,8 +23,8 @@ void require_same_leading(const Tensor& a, const Tensor& b, int trailing) {
 
 int dimension(int64_t size, const char* what) {
   if (size <= kMaxDimension) return size;
-  throw std::runtime_error(std::string(what) + " is " + std::to_string(size) +
-                           ", expected at most 10**9 on CUDA; split the call along that dimension");
+  throw Unsupported(std::string(what) + " is " + std::to_string(size) +
+                    ", expected at most 10**9 on CUDA; split the call along that dimension");
 }
 
 void require_shape(const Tensor& tensor, Sizes expected) {
@@ -68,9 +67,8 @@ float parse_epsilon(double value) {
 
 void require_strip_group(BlockSide group, const char* argument) {
   if (group.given() == 32 || group.given() == 64 || group.given() == 128) return;
-  throw std::runtime_error(std::string(argument) + " is " + std::to_string(group.given()) +
-                           ", expected 32, 64 or 128 on CUDA; for other groups, compute the values in torch "
-                           "and call fp8blk.quantize");
+  throw Unsupported(std::string(argument) + " is " + std::to_string(group.given()) +
+                    ", expected 32, 64 or 128 on CUDA with fp8blk's own kernels; use backend='auto'");
 }
 
 }  // namespace fp8blk::ops

@@ -5,7 +5,8 @@
 
 namespace fp8blk::ops {
 
-enum class Backend { kAuto, kNative, kCutlass };
+// Those after kCutlass are written in Python.
+enum class Backend { kAuto, kNative, kCutlass, kTriton, kWeightOnly, kDeepGemm, kFlashInfer, kReference };
 
 struct Options {
   Backend backend;
@@ -15,5 +16,8 @@ struct Options {
   // -1 stands for the calling thread's ambient word.
   static Options from_word(int64_t word);
 };
+
+// The backend of an op that takes no options. The peers have only products, so under them it is "auto".
+Backend ambient_backend_for_quantizers();
 
 }  // namespace fp8blk::ops

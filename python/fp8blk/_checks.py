@@ -5,7 +5,8 @@ them. Those at the end read values.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -47,6 +48,14 @@ def _bias(bias: Tensor | None, w: Tensor) -> None:
 def _row_for_each_matrix(name: str, x: Tensor, w: Tensor) -> None:
     expected = (x.shape[0], w.shape[0], x.shape[2])
     expect.shape(name, x, expected, "pass it as [T, G, K], with a row for each matrix of w", w=w.shape)
+
+
+def _expected_rows(expected_m: int | None) -> None:
+    if expected_m is not None and expected_m < 0:
+        raise Refusal(
+            f"expected_m is {expect.show(expected_m)}, expected None or a count >= 0; "
+            "pass the usual number of live rows an expert"
+        )
 
 
 def _product(
@@ -201,11 +210,7 @@ def masked_gemm(a: Tensor, w: Tensor, masked_m: Tensor, expected_m: int | None, 
     _product("[E, M, K]", "[E, N, K]", a=a, w=w, **operands)
     expect.shape("a", a, (w.shape[0], *a.shape[1:]), "pass one matrix for each expert", w=w.shape)
     _per_expert("masked_m", masked_m, "w", w)
-    if expected_m is not None and expected_m < 0:
-        raise Refusal(
-            f"expected_m is {expect.show(expected_m)}, expected None or a count >= 0; "
-            "pass the usual number of live rows an expert"
-        )
+    _expected_rows(expected_m)
 
 
 def moe(
@@ -236,6 +241,45 @@ def moe(
     expect.floats("topk_weights", topk_weights)
     expect.shape("topk_weights", topk_weights, expected, "pass one for each id", topk_ids=topk_ids.shape)
     expect.choice("activation", activation, ("silu", "gelu"))
+
+
+def _destination(check: Callable[..., None], out: Tensor, a: Tensor, w: Tensor, **operands: Any) -> None:
+    expect.dtype("out", out, expect.FLOAT_DTYPES, "allocate it with one of these")
+    check(a=a, w=w, out_dtype=out.dtype, **operands)
+    remedy = "allocate a row for each row of a, and a column for each row of w"
+    expect.shape("out", out, (*a.shape[:-1], w.shape[-2]), remedy, a=a.shape, w=w.shape)
+
+
+def gemm_into(**operands: Any) -> None:
+    _destination(gemm, bias=None, **operands)
+
+
+def bmm_into(**operands: Any) -> None:
+    _destination(bmm, bias=None, **operands)
+
+
+def masked_gemm_into(**operands: Any) -> None:
+    _destination(masked_gemm, **operands)
+
+
+def padded_gemm_into(
+    a: Tensor,
+    w: Tensor,
+    layout: Tensor,
+    alignment: int | None,
+    zero_padding: bool,
+    expected_m: int | None,
+    **operands: Any,
+) -> None:
+    _destination(partial(_product, "[M, K]", "[E, N, K]"), a=a, w=w, **operands)
+    if alignment is None:
+        expect.dtype("layout", layout, (torch.int32,), "convert it with .int()")
+        expect.shape("layout", layout, a.shape[:1], "pass each row's expert, or -1 for padding", a=a.shape)
+    else:
+        _per_expert("layout", layout, "w", w)
+        if alignment < 1:
+            raise Refusal(f"alignment is {alignment}, expected a count >= 1; the usual one is 128")
+    _expected_rows(expected_m)
 
 
 def requantize_weight(to: Sequence[int], scale_format: str, **weight: Any) -> None:
@@ -331,6 +375,24 @@ def offsets_in_order(a: Tensor, offsets: Tensor, **_: object) -> None:
                     f"offsets[{e}] is {stop}, expected {start} to {a.shape[0]} for a {expect.show(a.shape)}; "
                     "pass each expert's end row, the cumulative sum of the row counts"
                 )
+
+
+def layout_in_range(a: Tensor, w: Tensor, layout: Tensor, alignment: int | None, **_: object) -> None:
+    if not layout.is_cpu:
+        return
+    if alignment is None:
+        for row in (layout >= len(w)).nonzero().flatten().tolist():
+            raise Refusal(
+                f"layout[{row}] is {layout[row].item()}, expected -1 to {len(w) - 1} for w "
+                f"{expect.show(w.shape)}; pass each row's expert, or -1 for padding"
+            )
+        return
+    for e, (before, stop) in enumerate(pairwise([0, *layout.tolist()])):
+        if not before <= stop <= len(a):
+            raise Refusal(
+                f"layout[{e}] is {stop}, expected {before} to {len(a)} for a {expect.show(a.shape)}; "
+                "pass each expert's end row, counting the padding before it"
+            )
 
 
 def counts_in_capacity(masked_m: Tensor | None, **arguments: Any) -> None:

@@ -62,6 +62,10 @@ def product(a: Tensor, w: Tensor, out_dtype: torch.dtype, **_: object) -> Tensor
     return a.new_empty((*a.shape[:-1], w.shape[-2]), dtype=out_dtype)
 
 
+def nothing(**_: object) -> None:
+    """For the ops that write into `out`."""
+
+
 def linear(x: Tensor, w: Tensor, **_: object) -> Tensor:
     return product(x, w, x.dtype)
 

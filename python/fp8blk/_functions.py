@@ -227,7 +227,8 @@ def gemm(
         w: codes `[N, K]`.
         w_scales: as from `quantize_weight` with this `block_size`.
         bias: `[N]`, bf16, fp16 or fp32.
-        block_size: `(bn, bk)`, where -1 is the whole dimension. On CUDA, bk is -1 or a multiple of 32.
+        block_size: `(bn, bk)`, where -1 is the whole dimension. The native kernels need a bk of -1 or a
+            multiple of 32.
         out_dtype: bf16, fp16 or fp32.
 
     Returns:
@@ -371,7 +372,7 @@ def moe(
         w2, w2_scales: the down projections `[E, H, I]`.
         topk_ids: int32 or int64 `[T, top_k]`. A slot whose id is outside `[0, E)` contributes zero.
         topk_weights: `[T, top_k]`, bf16, fp16 or fp32.
-        block_size: of both weights. On CUDA, bk is 32, 64 or 128.
+        block_size: of both weights. The native kernels need a bk of 32, 64 or 128.
         activation: "silu", or "gelu" in its exact form.
         routed_scaling_factor: multiplies every output.
         apply_router_weight_on_input: weight each slot's input and not its output.

@@ -11,17 +11,15 @@ import torch
 from ._version import __version__
 
 _PATH = Path(__file__).with_name("libfp8blk.so")
-IS_BUILT = _PATH.exists()
-HOW_TO_BUILD = (
-    "got CUDA tensors, but this fp8blk was built without nvcc and has only the CPU ops; to get the CUDA "
-    "kernels, put the CUDA toolkit's nvcc on PATH and install again from the source folder "
-    "(pip install --force-reinstall --no-deps .), or install a wheel that was built with nvcc"
-)
+# ROCm's GPUs are "cuda" devices too, and merely opening the library would claim their calls.
+IS_BUILT = _PATH.exists() and not torch.version.hip
 
 
-def load_kernels() -> None:
-    """Register the CUDA kernels. The schemas must be defined first."""
+def load_kernels(default_options: int) -> None:
+    """Register the CUDA kernels, with the options for threads outside every block. The schemas come first."""
     torch.ops.load_library(str(_PATH))
+    if default_options:
+        _exports().fp8blk_set_default_options(ctypes.c_int64(default_options))
 
 
 @functools.cache
@@ -35,7 +33,7 @@ def _exports() -> ctypes.CDLL:
 
 
 def set_ambient_options(options: int) -> None:
-    """Set what this thread's CUDA ops use when they are called with `options=-1`."""
+    """Set what this thread's CUDA ops use when they are called with `options=-1`; -1 is the default."""
     if IS_BUILT:
         _exports().fp8blk_set_options(options)
 

@@ -1,23 +1,26 @@
-"""Defines `torch.ops.fp8blk`: each op's schema, with its checks, its CPU kernel and its fake."""
+"""Defines `torch.ops.fp8blk`: each op's schema, with its checks, its kernel in Python and its fake."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from . import _checks, _expectations, _fakes, _library, _scales
+from . import _checks, _config, _expectations, _fakes, _library
+from ._backends import in_place
+from ._backends.choice import kernel_of
 from ._no_gradient import refuse_gradient
-from ._reference import experts, fused_quantizers, products, quantizers, swizzle, weight_tools
+from ._reference import quantizers, swizzle, weight_tools
 
 
 @dataclass(frozen=True)
 class _Op:
-    """The callables take the schema's arguments by name, except `options`."""
+    """The callables take the schema's arguments by name, but the checks do not get `options`."""
 
     schema: str
     check: Callable[..., None]
-    reference: Callable[..., Any]
+    kernel: Callable[..., Any]
     fake: Callable[..., Any]
     check_values: Callable[..., None] = lambda **_: None
     has_cuda_kernel: bool = True
@@ -28,24 +31,26 @@ _SCALE_KEYWORDS = 'str scale_format="fp32", str scale_layout="tma", float eps=1e
 _OPERANDS = "Tensor a, Tensor a_scales, Tensor w, Tensor w_scales"
 _PRODUCT_KEYWORDS = "int[] block_size=[128, 128], ScalarType out_dtype=bfloat16, int options=-1"
 _WEIGHT = "Tensor q, Tensor scales, int[] block_size=[128, 128]"
+_INTO = f"Tensor(a!) out, {_OPERANDS}"
+_INTO_KEYWORDS = "int[] block_size=[128, 128], int options=-1"
 _OPS = (
     _Op(
         f"quantize(Tensor x, int group_size=128, *, {_SCALE_KEYWORDS}) -> (Tensor, Tensor)",
         _checks.quantize,
-        quantizers.quantize,
+        kernel_of("quantize"),
         _fakes.quantize,
     ),
     _Op(
         "dequantize(Tensor q, Tensor scales, int group_size=128, *, ScalarType dtype=bfloat16) -> Tensor",
         _checks.dequantize,
-        quantizers.dequantize,
+        kernel_of("dequantize"),
         _fakes.dequantize,
     ),
     _Op(
         f"silu_mul_quantize(Tensor x, int group_size=128, *, Tensor? masked_m=None, {_SCALE_KEYWORDS})"
         " -> (Tensor, Tensor)",
         _checks.silu_mul_quantize,
-        fused_quantizers.silu_mul_quantize,
+        kernel_of("silu_mul_quantize"),
         _fakes.silu_mul_quantize,
         _checks.counts_in_capacity,
     ),
@@ -53,34 +58,34 @@ _OPS = (
         "rms_norm_quantize(Tensor x, Tensor weight, Tensor? residual=None, *, float norm_eps=1e-6,"
         f" int group_size=128, {_SCALE_KEYWORDS}) -> (Tensor, Tensor, Tensor)",
         _checks.rms_norm_quantize,
-        fused_quantizers.rms_norm_quantize,
+        kernel_of("rms_norm_quantize"),
         _fakes.rms_norm_quantize,
     ),
     _Op(
         'quantize_weight(Tensor w, int[] block_size=[128, 128], *, str scale_format="fp32")'
         " -> (Tensor, Tensor)",
         _checks.quantize_weight,
-        quantizers.quantize_weight,
+        kernel_of("quantize_weight"),
         _fakes.quantize_weight,
     ),
     _Op(
         "dequantize_weight(Tensor q, Tensor scales, int[] block_size=[128, 128], *,"
         " ScalarType dtype=bfloat16) -> Tensor",
         _checks.dequantize_weight,
-        quantizers.dequantize_weight,
+        kernel_of("dequantize_weight"),
         _fakes.dequantize,
     ),
     _Op(
         "pack_ue8m0(Tensor scales) -> Tensor",
         _checks.pack_ue8m0,
-        quantizers.pack_ue8m0,
+        kernel_of("pack_ue8m0"),
         _fakes.pack_ue8m0,
         _checks.powers_of_two,
     ),
     _Op(
         "unpack_ue8m0(Tensor packed, int groups) -> Tensor",
         _checks.unpack_ue8m0,
-        _scales.unpack,
+        kernel_of("unpack_ue8m0"),
         _fakes.unpack_ue8m0,
     ),
     _Op(
@@ -93,26 +98,26 @@ _OPS = (
     _Op(
         f"gemm({_OPERANDS}, Tensor? bias=None, *, {_PRODUCT_KEYWORDS}) -> Tensor",
         _checks.gemm,
-        products.gemm,
+        kernel_of("gemm"),
         _fakes.product,
     ),
     _Op(
         f"bmm({_OPERANDS}, Tensor? bias=None, *, {_PRODUCT_KEYWORDS}) -> Tensor",
         _checks.bmm,
-        products.bmm,
+        kernel_of("bmm"),
         _fakes.product,
     ),
     _Op(
         "linear(Tensor x, Tensor w, Tensor w_scales, Tensor? bias=None, *, int[] block_size=[128, 128],"
         ' str scale_format="fp32", Tensor? input_scale=None, int options=-1) -> Tensor',
         _checks.linear,
-        products.linear,
+        kernel_of("linear"),
         _fakes.linear,
     ),
     _Op(
         f"grouped_gemm({_OPERANDS}, Tensor offsets, *, {_PRODUCT_KEYWORDS}) -> Tensor",
         _checks.grouped_gemm,
-        experts.grouped_gemm,
+        kernel_of("grouped_gemm"),
         _fakes.product,
         _checks.offsets_in_order,
     ),
@@ -120,7 +125,7 @@ _OPS = (
         f"masked_gemm({_OPERANDS}, Tensor masked_m, *, SymInt? expected_m=None, {_PRODUCT_KEYWORDS})"
         " -> Tensor",
         _checks.masked_gemm,
-        experts.masked_gemm,
+        kernel_of("masked_gemm"),
         _fakes.product,
         _checks.counts_in_capacity,
     ),
@@ -130,7 +135,7 @@ _OPS = (
         " float routed_scaling_factor=1.0, bool apply_router_weight_on_input=False, bool combine=True,"
         " int options=-1) -> Tensor",
         _checks.moe,
-        experts.moe,
+        kernel_of("moe"),
         _fakes.moe,
     ),
     _Op(
@@ -199,6 +204,34 @@ _OPS = (
         _fakes.unswizzle_scales,
         has_cuda_kernel=False,
     ),
+    # For hosts whose products write into the caller's tensor.
+    _Op(
+        f"_gemm_into({_INTO}, *, {_INTO_KEYWORDS}) -> ()",
+        _checks.gemm_into,
+        in_place.gemm_into,
+        _fakes.nothing,
+    ),
+    _Op(
+        f"_bmm_into({_INTO}, *, {_INTO_KEYWORDS}) -> ()",
+        _checks.bmm_into,
+        in_place.bmm_into,
+        _fakes.nothing,
+    ),
+    _Op(
+        f"_masked_gemm_into({_INTO}, Tensor masked_m, SymInt expected_m, *, {_INTO_KEYWORDS}) -> ()",
+        _checks.masked_gemm_into,
+        in_place.masked_gemm_into,
+        _fakes.nothing,
+        _checks.counts_in_capacity,
+    ),
+    _Op(
+        f"_padded_gemm_into({_INTO}, Tensor layout, int? alignment, bool zero_padding, SymInt? expected_m, *,"
+        f" {_INTO_KEYWORDS}) -> ()",
+        _checks.padded_gemm_into,
+        in_place.padded_gemm_into,
+        _fakes.nothing,
+        _checks.layout_in_range,
+    ),
 )
 
 _fragment = torch.library.Library("fp8blk", "FRAGMENT")
@@ -212,32 +245,47 @@ def _register(op: _Op) -> None:
         argument.name: torch.bfloat16 if argument.name.endswith("dtype") else argument.default_value
         for argument in overload._schema.arguments
     }
+    result_count = len(overload._schema.returns)
 
-    def check(args: tuple[Any, ...], kwargs: dict[str, Any], values: bool) -> tuple[dict[str, Any], str]:
-        """The arguments by name, and the first failed check's message or ""."""
+    def check(args: tuple[Any, ...], kwargs: dict[str, Any], values: bool) -> dict[str, Any]:
+        """The arguments by name."""
         arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
-        try:
-            _expectations.one_device(arguments)
-            if "options" in arguments:
-                _checks.options(arguments.pop("options"))
-            op.check(**arguments)
-            if values:
-                op.check_values(**arguments)
-        except _expectations.Refusal as reason:
-            return arguments, f"fp8blk.{name}: {reason}"
-        return arguments, ""
+        operands = dict(arguments)
+        _expectations.one_device(operands)
+        _checks.options(operands.pop("options", _config.AMBIENT))
+        op.check(**operands)
+        if values:
+            op.check_values(**operands)
+        return arguments
 
     def checked(kernel: Callable[..., Any], values: bool) -> Callable[..., Any]:
         def run(*args: Any, **kwargs: Any) -> Any:
-            arguments, message = check(args, kwargs, values)
-            if message:
-                raise RuntimeError(message)
-            return kernel(**arguments)
+            try:
+                return kernel(**check(args, kwargs, values))
+            except _expectations.Refusal as reason:
+                raise RuntimeError(f"fp8blk.{name}: {reason}") from None
 
         return run
 
+    kernel = checked(op.kernel, values=True)
+
     def refusal(*args: Any, **kwargs: Any) -> str:
-        return check(args, kwargs, values=True)[1]
+        try:
+            check(args, kwargs, values=True)
+        except _expectations.Refusal as reason:
+            return f"fp8blk.{name}: {reason}"
+        return ""
+
+    def message_and_results(*args: Any, **kwargs: Any) -> Any:
+        message, results = None, (None,) * result_count
+        try:
+            given = kernel(*args, **kwargs)
+            results = (given,) if result_count == 1 else given
+        except Exception as error:  # csrc/ops/boxing.h raises it again
+            is_ours = str(error).startswith("fp8blk.")
+            words = str(error) if is_ours else f"fp8blk.{name}: its backend failed\n{traceback.format_exc()}"
+            message = torch.frombuffer(bytearray(words.encode(errors="replace")), dtype=torch.uint8)
+        return (message, *results) if result_count else message
 
     def autograd(*args: Any, **kwargs: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
@@ -245,27 +293,27 @@ def _register(op: _Op) -> None:
         tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
         return refuse_gradient(name, results, *tensors)
 
-    def missing_kernel(**_: object) -> None:
-        raise RuntimeError(f"fp8blk.{name}: {_library.HOW_TO_BUILD}")
+    def define_for_library(prefix: str, returns: str, function: Callable[..., Any]) -> None:
+        private_name = _fragment.define(f"{prefix}{op.schema.partition(' -> ')[0]} -> {returns}")
+        _fragment.impl(private_name, function, "CompositeExplicitAutograd")
+        _fragment.impl(private_name, torch.library.fallthrough_kernel, "Autograd")
 
-    reference_key = "CPU" if op.has_cuda_kernel else "CompositeExplicitAutograd"
-    _fragment.impl(name, checked(op.reference, values=True), reference_key)
+    _fragment.impl(name, kernel, "CPU" if op.has_cuda_kernel else "CompositeExplicitAutograd")
     torch.library.register_fake(overload, checked(op.fake, values=False), lib=_fragment)
-    _fragment.impl(name, autograd, "Autograd")
+    _fragment.impl(name, autograd if result_count else torch.library.fallthrough_kernel, "Autograd")
     if op.has_cuda_kernel:
         # No Python may run before a launch. On CUDA it is the public functions that refuse gradients.
         _fragment.impl(name, torch.library.fallthrough_kernel, "AutogradCUDA")
-        # csrc/ops calls this op for the words when one of its conditions fails.
-        refusal_name = _fragment.define(f"_refusal_{op.schema.partition(' -> ')[0]} -> str")
-        _fragment.impl(refusal_name, refusal, "CompositeExplicitAutograd")
-        _fragment.impl(refusal_name, torch.library.fallthrough_kernel, "Autograd")
+        # csrc/ops/boxing.h calls these two.
+        define_for_library("_refusal_", "str", refusal)
+        define_for_library("_backend_", f"(Tensor?{', Tensor?' * result_count})", message_and_results)
         if not _library.IS_BUILT:
-            _fragment.impl(name, checked(missing_kernel, values=False), "CUDA")
+            _fragment.impl(name, kernel, "CUDA")
 
 
 for _op in _OPS:
     _register(_op)
 if _library.IS_BUILT:
-    _library.load_kernels()
+    _library.load_kernels(_config.DEFAULT)
 
 ops = torch.ops.fp8blk

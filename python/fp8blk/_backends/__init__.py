@@ -1,1 +1,1 @@
-"""The implementations that an op can run on, and the choice among them."""
+"""The implementations that an op can run on. `interface.py` says what one is, and `choice.py` picks one."""

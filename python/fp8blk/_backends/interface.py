@@ -9,16 +9,13 @@ from typing import Any
 
 import torch
 
+from .._config import Options as Options
+
 Arguments = Mapping[str, Any]
 
-
-@dataclass(frozen=True)
-class Options:
-    """What `fp8blk.config` sets. A backend that cannot keep to a setting says so in `why_not`."""
-
-    backend: str = "auto"
-    batch_invariant: bool = False
-    num_sms: int | None = None
+PRODUCTS = ("gemm", "bmm", "linear", "grouped_gemm", "masked_gemm", "moe")
+QUANTIZERS = ("quantize", "silu_mul_quantize", "rms_norm_quantize")
+CONVERSIONS = ("quantize_weight", "dequantize", "dequantize_weight", "pack_ue8m0", "unpack_ue8m0")
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,8 @@ class Backend:
             and never gets a tensor without elements.
         why_unavailable: the reason that it cannot run on a device, which may be the CPU. It is asked once.
         why_not: the reason that it cannot do a call, given the name of one of its ops and the arguments. It
-            is asked at every call, on any device, and reads no values.
+            is asked at every call, on any device, and reads no values. A setting that it cannot keep to is
+            such a reason.
     """
 
     kernels: Mapping[str, Callable[..., Any]]

@@ -85,9 +85,12 @@ swizzle_scales(Tensor scales) -> Tensor
 unswizzle_scales(Tensor swizzled, SymInt rows, int groups) -> Tensor
 """
 
+# Importing one of these makes it an attribute of the package.
+SUBMODULES = ("hosts", "parallel")
+
 
 def test_names():
-    public = {name for name in vars(fp8blk) if not name.startswith("_")}
+    public = {name for name in vars(fp8blk) if not name.startswith("_")} - set(SUBMODULES)
     models = {"nn", "convert", "from_pretrained", "enable_fusion"}
     assert public == {*OPS, *models, "build_info", "config"} == set(fp8blk.__all__) - {"__version__"}
     assert {name for name in vars(fp8blk.nn) if not name.startswith("_")} == {"Experts", "Linear"}
@@ -146,10 +149,12 @@ def run_python(program, **keywords):
 def test_import_and_first_call_start_no_compiler_and_no_cuda():
     result = run_python(
         "import sys, torch, fp8blk\n"
+        "from fp8blk.hosts import deep_gemm\n"
         "fp8blk.build_info()\n"
         "with fp8blk.config(batch_invariant=True):\n"
         "    fp8blk.linear(torch.ones(4, 128), *fp8blk.quantize_weight(torch.ones(128, 128)))\n"
         "assert not {'torch._dynamo', 'torch._inductor', 'transformers', 'safetensors'} & set(sys.modules)\n"
+        "assert not {'triton', 'deep_gemm', 'flashinfer'} & set(sys.modules)\n"
         "assert not torch.cuda.is_initialized()"
     )
     assert result.returncode == 0, result.stderr
@@ -161,18 +166,17 @@ def package_without_kernels(tmp_path):
 
 
 @pytest.mark.slow
-def test_build_without_kernels_says_how_to_get_them(package_without_kernels):
+def test_build_without_kernels_takes_cuda_calls_and_says_how_to_get_them(package_without_kernels):
     result = run_python(
         "import torch, fp8blk\n"
+        "from fp8blk._backends.choice import why_unavailable\n"
         "assert not fp8blk.build_info()['cuda']\n"
         "cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)\n"  # where a CUDA tensor would be sent
-        "torch.ops.fp8blk.quantize.default.redispatch(cuda, torch.ones(4, 128))",
+        "print(torch.ops.fp8blk.quantize.default.redispatch(cuda, torch.full((1, 128), 448.0))[1].item())\n"
+        "print(why_unavailable('native', torch.device('cuda', 0)))",
         cwd=package_without_kernels.parent,
     )
-    assert (
-        "RuntimeError: fp8blk.quantize: got CUDA tensors, but this fp8blk was built without nvcc"
-        in result.stderr
-    )
+    assert result.stdout.startswith("1.0\nthis fp8blk was built without nvcc; put"), result.stderr
 
 
 @pytest.mark.slow

@@ -1,0 +1,99 @@
+"""DeepGEMM's casts, with its arithmetic and so its bytes: amax is at least 1e-4, and values are multiplied
+by the scale's reciprocal. Like DeepGEMM's they are plain PyTorch; `fp8blk.quantize` is the fast way."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ... import _scales
+
+__all__ = [
+    "align",
+    "ceil_div",
+    "ceil_to_ue8m0",
+    "pack_ue8m0_to_int",
+    "per_block_cast_to_fp8",
+    "per_channel_cast_to_fp8",
+    "per_custom_dims_cast_to_fp8",
+    "per_token_cast_to_fp8",
+    "unpack_ue8m0_from_int",
+]
+
+_LEAST_AMAX = 1e-4
+
+
+def ceil_div(x: int, y: int) -> int:
+    """`x / y`, rounded up."""
+    return -(-x // y)
+
+
+def align(x: int, y: int) -> int:
+    """`x`, rounded up to a multiple of `y`."""
+    return ceil_div(x, y) * y
+
+
+def ceil_to_ue8m0(x: Tensor) -> Tensor:
+    """The least power of two >= each magnitude, from 2**-126 to 2**127, in float32."""
+    return _scales.from_exponents(_scales.to_exponents(x.float().abs()).clamp(1, 254))
+
+
+def pack_ue8m0_to_int(x: Tensor) -> Tensor:
+    """`fp8blk.pack_ue8m0`."""
+    packed: Tensor = torch.ops.fp8blk.pack_ue8m0(x)
+    return packed
+
+
+def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
+    """Four float32 scales an int32. Unlike `fp8blk.unpack_ue8m0` it reads byte 0 as 0, and 255 as Inf."""
+    return (packed_sf.contiguous().view(torch.uint8).int() << 23).view(torch.float32)
+
+
+def _cast(x: Tensor, block_dims: Sequence[int], use_ue8m0: bool) -> tuple[Tensor, Tensor]:
+    values = x.float()
+    amax = values.abs().amax(tuple(block_dims), keepdim=True).clamp(min=_LEAST_AMAX)
+    scales = ceil_to_ue8m0(amax / 448) if use_ue8m0 else amax / 448
+    return (values * scales.reciprocal()).to(torch.float8_e4m3fn), scales
+
+
+def _cast_matrix(function: str, x: Tensor, rows: int, columns: int, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
+    if x.dim() != 2:
+        raise ValueError(f"deep_gemm.{function}: x has shape {tuple(x.shape)}, expected a matrix; reshape it")
+    if min(rows, columns) < 1:
+        raise ValueError(f"deep_gemm.{function}: gran_k is {min(rows, columns)}, expected a positive size")
+    (m, n), down, across = x.shape, ceil_div(x.shape[0], rows), ceil_div(x.shape[1], columns)
+    blocks = F.pad(x, (0, across * columns - n, 0, down * rows - m)).reshape(down, rows, across, columns)
+    codes, scales = _cast(blocks, (1, 3), use_ue8m0)
+    return codes.reshape(down * rows, across * columns)[:m, :n].contiguous(), scales.reshape(down, across)
+
+
+def per_token_cast_to_fp8(
+    x: Tensor, use_ue8m0: bool = False, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Codes of a matrix, and a scale for each `gran_k` values of a row."""
+    if use_packed_ue8m0 and not use_ue8m0:
+        raise ValueError(
+            "deep_gemm.per_token_cast_to_fp8: use_ue8m0 is False, expected True with use_packed_ue8m0; "
+            "only powers of two can be packed"
+        )
+    codes, scales = _cast_matrix("per_token_cast_to_fp8", x, 1, gran_k, use_ue8m0)
+    return codes, _scales.pack(scales) if use_packed_ue8m0 else scales
+
+
+def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool = False, gran_k: int = 128) -> tuple[Tensor, Tensor]:
+    """Codes of a matrix, and a scale for each `gran_k` values of a column."""
+    return _cast_matrix("per_channel_cast_to_fp8", x, gran_k, 1, use_ue8m0)
+
+
+def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool = False, gran_k: int = 128) -> tuple[Tensor, Tensor]:
+    """Codes of a matrix, and a scale for each square block of side `gran_k`."""
+    return _cast_matrix("per_block_cast_to_fp8", x, gran_k, gran_k, use_ue8m0)
+
+
+def per_custom_dims_cast_to_fp8(
+    x: Tensor, dims: Sequence[int], use_ue8m0: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Codes, and a scale for each index along `dims`."""
+    codes, scales = _cast(x, [dim for dim in range(x.dim()) if dim not in dims], use_ue8m0)
+    return codes, scales.squeeze()

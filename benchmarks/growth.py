@@ -65,14 +65,15 @@ JOBS: list[tuple[Callable[..., Call], dict[str, int], str]] = [
 def _seconds(call: Call, device: str) -> float:
     """The median of three runs. On a GPU a run is many calls, so that its launches do not count."""
     calls, finish = (10, torch.cuda.synchronize) if device == "cuda" else (1, lambda: None)
+    clock = time.perf_counter if device == "cuda" else time.process_time  # which other processes do not move
     samples = []
     for _ in range(3):
         finish()
-        start = time.perf_counter()
+        start = clock()
         for _ in range(calls):
             call()
         finish()
-        samples.append((time.perf_counter() - start) / calls)
+        samples.append((clock() - start) / calls)
     return statistics.median(samples)
 
 

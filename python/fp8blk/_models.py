@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from . import _layer_choice, _scales
-from ._scales import EXPONENT_BYTES
 from .nn import Experts, Linear
 from .nn._layer import CODES, QuantizedLayer, check_recipe, frozen
 
@@ -59,7 +58,9 @@ def _take_over(module: Any, scale_format: str) -> QuantizedLayer:
 def _asks_for_powers_of_two(model: nn.Module, module: nn.Module) -> bool:
     config = getattr(getattr(model, "config", None), "quantization_config", None)
     asked = config.get("scale_fmt") if isinstance(config, dict) else getattr(config, "scale_fmt", None)
-    return asked == "ue8m0" or any(p.dtype in EXPONENT_BYTES for p in module.parameters(recurse=False))
+    return asked == "ue8m0" or any(
+        p.dtype in _scales.EXPONENT_BYTES for p in module.parameters(recurse=False)
+    )
 
 
 def _quantize(name: str, module: Any, block_size: Sequence[int], scale_format: str) -> QuantizedLayer:

@@ -10,6 +10,7 @@ FORMATS = ("fp32", "pow2", "ue8m0")
 LAYOUTS = ("tma", "column", "row")
 EXPONENT_BYTES = (torch.uint8, torch.float8_e8m0fnu)
 SMALLEST_SCALE = 2.0**-127
+NAN_EXPONENT = 255
 ATOM_ROWS = 128
 
 _SMALLEST_SCALE_BITS = 0x00400000  # a subnormal, so exponent byte 0 is a special case
@@ -77,13 +78,13 @@ def to_exponents(scales: Tensor) -> Tensor:
     """The exponent byte of the least power of two >= each float32 scale, and 255 for NaN."""
     bits = scales.view(torch.int32)
     exponents = (bits + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS
-    exponents.masked_fill_(bits <= _SMALLEST_SCALE_BITS, 0).masked_fill_(scales.isnan(), 255)
+    exponents.masked_fill_(bits <= _SMALLEST_SCALE_BITS, 0).masked_fill_(scales.isnan(), NAN_EXPONENT)
     return exponents.to(torch.uint8)
 
 
 def from_exponents(exponents: Tensor) -> Tensor:
     bits = exponents.to(torch.int32) << _MANTISSA_BITS
-    bits.masked_fill_(exponents == 0, _SMALLEST_SCALE_BITS).masked_fill_(exponents == 255, _NAN_BITS)
+    bits.masked_fill_(exponents == 0, _SMALLEST_SCALE_BITS).masked_fill_(exponents == NAN_EXPONENT, _NAN_BITS)
     return bits.view(torch.float32)
 
 

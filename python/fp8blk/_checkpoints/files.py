@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .._reference.pieces import leading_pieces
+from .._reference.quantizers import NAN_CODE
 from ..nn._layer import CODES, bits
 
 CONFIG = "config.json"
@@ -101,7 +102,7 @@ class Tensors:
             if not (self.folder / file).is_file():
                 raise FileNotFoundError(f"{self.folder / file} is missing, and {index.name} has {name} in it")
             paths |= dict.fromkeys(self._open(self.folder / file).keys(), self.folder / file)
-        for name in sorted(listed.keys() - paths.keys()):
+        if name := min(listed.keys() - paths.keys(), default=""):
             raise ValueError(f"{self.folder / listed[name]}: {name} is missing, though {index.name} lists it")
         return paths
 
@@ -143,5 +144,5 @@ def _has_nan(piece: Tensor) -> bool:
     if piece.numel() == 0 or not piece.is_floating_point():
         return False
     if piece.dtype == CODES:
-        return bool((bits(piece) & 0x7F).max() == 0x7F)
+        return bool((bits(piece) & NAN_CODE).max() == NAN_CODE)
     return bool((piece.to(torch.float32) if piece.element_size() == 1 else piece).max().isnan())

@@ -60,9 +60,8 @@ class _Section:
         if key not in self.values:
             return None
         value = self.values[key]
-        sides = (
-            value.lower().split("x") if isinstance(value, str) else value
-        )  # "128x128" in compressed-tensors
+        # compressed-tensors may write "128x128".
+        sides = value.lower().split("x") if isinstance(value, str) else value
         try:
             bn, bk = map(float, sides)
         except (TypeError, ValueError):

@@ -111,8 +111,9 @@ def _quantize_tensors(
         values = values.to(device)
         parameter = source.places[name].parameter
         weight = weights.quantize(tensors, name, values, recipe, parameter)
-        is_gate_up = values.dim() == 3 and parameter == "gate_up_proj"
-        height = common_height(values.shape[1] // 2, bn) if is_gate_up else bn
+        height = (
+            common_height(values.shape[1] // 2, bn) if weights.is_gate_up_stack(values, parameter) else bn
+        )
         report.errors[name] = _relative_error(values, weight, (height, bk))
         return {key: tensor.cpu() for key, tensor in weights.to_stored(name, weight, config).items()}
 

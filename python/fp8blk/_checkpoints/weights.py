@@ -38,6 +38,10 @@ def _input_scale_names(name: str) -> list[str]:
     return _companion_names(name, ("activation_scale", "input_scale"), ("_activation_scale", "_input_scale"))
 
 
+def _first_stored(tensors: Tensors, names: list[str]) -> str | None:
+    return next((name for name in names if name in tensors), None)
+
+
 def companions(tensors: Tensors, name: str) -> list[str]:
     """The names of the scales that are stored for a weight's codes."""
     return [other for other in (*_scale_names(name), *_input_scale_names(name)) if other in tensors]
@@ -89,7 +93,7 @@ def with_scales(
     assert recipe.block_size is not None
     if codes.dim() not in (2, 3):
         raise tensors.error(name, f"has shape {tuple(codes.shape)}, expected FP8 only in matrices")
-    scale_name = next((other for other in _scale_names(name) if other in tensors), None)
+    scale_name = _first_stored(tensors, _scale_names(name))
     if scale_name is None:
         raise tensors.error(name, f"is FP8 but has no scale, expected {' or '.join(_scale_names(name))}")
 
@@ -117,7 +121,7 @@ def with_scales(
 def _read_input_scale(
     tensors: Tensors, name: str, neighbour: str, shape: torch.Size, recipe: Recipe
 ) -> Tensor | None:
-    scale_name = next((other for other in _input_scale_names(name) if other in tensors), None)
+    scale_name = _first_stored(tensors, _input_scale_names(name))
     if scale_name is None and recipe.is_static:
         names = " or ".join(_input_scale_names(name))
         raise tensors.error(
@@ -137,19 +141,23 @@ def check_unquantized(tensors: Tensors, name: str) -> None:
     """For the weight of a layer, where any other dtype or an unused scale would give wrong values."""
     if tensors.dtype(name) not in _FLOATS:
         raise tensors.error(name, f"has dtype {tensors.dtype(name)}, expected F8_E4M3, {', '.join(_FLOATS)}")
-    for scale_name in _scale_names(name):
-        if scale_name in tensors:
-            raise tensors.error(
-                name,
-                f"has dtype {tensors.dtype(name)}, expected F8_E4M3 as there is a scale for it; "
-                f"if the weight is not quantized, remove {scale_name}",
-            )
+    if scale_name := _first_stored(tensors, _scale_names(name)):
+        raise tensors.error(
+            name,
+            f"has dtype {tensors.dtype(name)}, expected F8_E4M3 as there is a scale for it; "
+            f"if the weight is not quantized, remove {scale_name}",
+        )
+
+
+def is_gate_up_stack(values: Tensor, parameter: str) -> bool:
+    return values.dim() == 3 and parameter == "gate_up_proj"
 
 
 def quantize(tensors: Tensors, name: str, values: Tensor, recipe: Recipe, parameter: str) -> Weight:
     assert recipe.block_size is not None and recipe.scale_format is not None
-    is_gate_up = values.dim() == 3 and parameter == "gate_up_proj"
-    quantizer = _expert_scales.quantize_gate_up if is_gate_up else quantize_for_storage
+    quantizer = (
+        _expert_scales.quantize_gate_up if is_gate_up_stack(values, parameter) else quantize_for_storage
+    )
     codes, scales = quantizer(values, recipe.block_size, recipe.scale_format)
     if _scales.to_float(scales, 0).isnan().any():
         raise tensors.error(name, "holds Inf, expected finite values; the checkpoint is damaged")

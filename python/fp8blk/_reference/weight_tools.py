@@ -11,7 +11,6 @@ from .pieces import leading_pieces, matrices, row_pieces, rows_per_piece, spans
 from .quantizers import EPS, NAN_CODE, block_amax, decode, encode, quantize_weight, scales_for
 
 _NEGATIVE_ZERO = 0x80  # in e4m3fnuz these bits are the only NaN
-_NAN_EXPONENT = 255
 _E2M1_OVER_E4M3 = 2.0**6  # the exponents' biases are 1 and 7
 
 
@@ -120,7 +119,7 @@ def to_fnuz(q: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         codes.masked_fill_(codes == _NEGATIVE_ZERO, 0).masked_fill_(is_nan, _NEGATIVE_ZERO)
     doubled.copy_(scales)
     if scales.dtype in (torch.int32, *_scales.EXPONENT_BYTES):
-        doubled.view(-1).view(torch.uint8).clamp_(max=_NAN_EXPONENT - 1).add_(1)
+        doubled.view(-1).view(torch.uint8).clamp_(max=_scales.NAN_EXPONENT - 1).add_(1)
     else:
         doubled.mul_(2)
     return fnuz, doubled

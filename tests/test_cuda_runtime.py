@@ -270,17 +270,23 @@ def bytes_beyond_results(function):
     return stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
 
 
+def table_bytes(groups):
+    """Only sm100's products need any: a table of the groups, and TMA descriptors for each SM."""
+    gpu = torch.cuda.get_device_properties()
+    return 0 if gpu.major != 10 else 256 * groups + 512 * gpu.multi_processor_count
+
+
 @pytest.mark.parametrize("m", [1, 16, 100, 1030])
 @pytest.mark.parametrize("op", [op for op in OPS if op not in ("linear", "moe", "pack_ue8m0", *WEIGHT_TOOLS)])
 def test_aligned_operands_need_no_memory_beyond_the_results(op, m):
     call = example_call(op, "cuda", m)
-    assert bytes_beyond_results(lambda: raw(op)(**call)) == 0
+    assert bytes_beyond_results(lambda: raw(op)(**call)) <= (table_bytes(3) if op.endswith("mm") else 0)
 
 
 @pytest.mark.parametrize("m", [1, 64, 512])
 def test_split_k_needs_no_workspace(m):
     a, w = random_pair((m, 7168), (576, 7168), "cuda")
-    assert bytes_beyond_results(lambda: fp8blk.gemm(*a[:2], *w[:2])) == 0
+    assert bytes_beyond_results(lambda: fp8blk.gemm(*a[:2], *w[:2])) <= table_bytes(1)
     assert_product(fp8blk.gemm(*a[:2], *w[:2]), a.values, w.values)
 
 
@@ -291,7 +297,8 @@ def test_moe_memory_does_not_grow_with_the_experts():
         for name in ("w13", "w13_scales", "w2", "w2_scales")
     }
     few_bytes = bytes_beyond_results(lambda: fp8blk.moe(**call))
-    assert bytes_beyond_results(lambda: fp8blk.moe(**call | many)) <= few_bytes + 1024 * 64
+    allowed = few_bytes + 1024 * 64 + 2 * table_bytes(1024)
+    assert bytes_beyond_results(lambda: fp8blk.moe(**call | many)) <= allowed
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if op not in WEIGHT_TOOLS])

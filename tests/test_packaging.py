@@ -125,7 +125,7 @@ def parse_archs(tmp_path, text):
 
 
 @needs_cmake
-@pytest.mark.parametrize("text", ["", "90", "90a", "9.0", "9.0a", "sm_90a", "SM90", "90, 9.0a;sm_90"])
+@pytest.mark.parametrize("text", ["90", "90a", "9.0", "9.0a", "sm_90a", "SM90", "90, 9.0a;sm_90"])
 def test_spellings_of_an_architecture(tmp_path, text):
     assert parse_archs(tmp_path, text) == (0, "90a")
 

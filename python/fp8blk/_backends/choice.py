@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import _config
 from .._expectations import Refusal
+from .gpu import lacks_fp8_tensor_cores
 from .interface import CONVERSIONS, PRODUCTS, Arguments, Backend
 
 LIBRARY_BACKENDS = ("native", "cutlass")
@@ -80,6 +81,12 @@ def why_only_reference(device: torch.device) -> str:
             return ""
         reasons.append(f"{name}: {why_unavailable(name, device)}")
     return ". ".join(reasons)
+
+
+def leaves_activations_unquantized(options: int, device: torch.device) -> bool:
+    """Whether `linear` goes to "weight_only", where it is not `quantize` and then `gemm`."""
+    name = _config.options_of(options).backend
+    return name == "weight_only" or (name == "auto" and lacks_fp8_tensor_cores(device))
 
 
 def kernel_of(op: str) -> Callable[..., Any]:

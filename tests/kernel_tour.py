@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 import fp8blk
-from example_calls import KERNEL_OPS, example_call, map_tensors
+from example_calls import KERNEL_OPS, example_call, map_tensors, raw
 from operands import FLOATS, random_pair, restrided
 from planned_cases import Case, cases_by_path
 
@@ -21,8 +21,22 @@ class Stop(NamedTuple):
     settings: dict = {}
 
     def run(self, **arguments):
-        with fp8blk.config(**self.settings):
-            return getattr(fp8blk, self.op)(**arguments)
+        with fp8blk.config(**{"backend": "native"} | self.settings):
+            return (_padded_gemm if self.op == "padded" else getattr(fp8blk, self.op))(**arguments)
+
+
+def _padded_gemm(a, w, **others):
+    """The grouped product behind the DeepGEMM drop-in."""
+    n = w.shape[1]
+    out = torch.empty_strided((len(a), n), (n, 1), dtype=torch.bfloat16, device=a.device)
+    raw("_padded_gemm_into")(out=out, a=a, w=w, zero_padding=True, expected_m=None, **others)
+    return out
+
+
+def _padded_call(device, entries, alignment):
+    call = example_call("grouped_gemm", device, 96)
+    del call["offsets"]
+    return call | {"layout": torch.tensor(entries, dtype=torch.int32, device=device), "alignment": alignment}
 
 
 def _example(device, op, m, dtype=torch.bfloat16, striding=None, **changes):
@@ -36,9 +50,9 @@ def _example(device, op, m, dtype=torch.bfloat16, striding=None, **changes):
     return call
 
 
-def _product(device, case, scale_dtype=torch.float32):
+def _product(device, case, scale_dtype, x_dtype):
     a, w = random_pair((case.m, case.k), (case.n, case.k), device, case.block_size, (scale_dtype,) * 2)
-    tokens = {"a": a.codes, "a_scales": a.scales} if case.op == "gemm" else {"x": a.values.bfloat16()}
+    tokens = {"a": a.codes, "a_scales": a.scales} if case.op == "gemm" else {"x": a.values.to(x_dtype)}
     bias = torch.randn(case.n, device=device)
     return tokens | {"w": w.codes, "w_scales": w.scales, "bias": bias, "block_size": case.block_size}
 
@@ -57,12 +71,14 @@ def _example_stops(device):
         yield stop("rms_norm_quantize", dtype=dtype, weight=weight)
     for dtype in FLOATS:
         yield stop("moe", dtype=dtype, topk_ids=torch.int32, activation="gelu")
+    for layout in [([-1] * 3 + [0] * 40 + [-1] * 21 + [2] * 31 + [-1], None), ([5, 32, 70], 32)]:
+        yield Stop(f"padded to {layout[1]}", "padded", functools.partial(_padded_call, device, *layout))
     yield Stop("K 0", "quantize", lambda: {"x": torch.empty(3, 0, device=device), "group_size": -1})
 
 
 def _product_stops(device, planned_for):
-    def stop(name, case, scale_dtype=torch.float32, **settings):
-        arguments = functools.partial(_product, device, case, scale_dtype)
+    def stop(name, case, scale_dtype=torch.float32, x_dtype=torch.bfloat16, **settings):
+        arguments = functools.partial(_product, device, case, scale_dtype, x_dtype)
         return Stop(f"{name}, {case}", case.op, arguments, {"num_sms": case.num_sms} | settings)
 
     for block_size in ((128, 128), (1, 128)):
@@ -74,8 +90,10 @@ def _product_stops(device, planned_for):
     for path, case in sorted(smallest.items(), key=lambda item: item[1].m * item[1].n * item[1].k):
         variant, _, manner = path.partition(", ")
         if not {variant, manner} <= seen:
-            seen |= {variant, manner}
             yield stop(path, case)
+            if "quantiz" in manner and manner not in seen:
+                yield stop(f"{path}, fp16", case, x_dtype=torch.float16)
+            seen |= {variant, manner}
     for op in ("gemm", "linear"):
         yield stop("MXFP8", Case(op, 1030, 1032, 576, (1, 32), None), torch.int32)
 

@@ -33,7 +33,7 @@ def path_of(case, device):
     """The plan's description, without the counts that select no other code."""
     with fp8blk.config(num_sms=case.num_sms):
         description = describe_plan(*case[1:5], case.op == "linear", device)
-    return re.sub(r", \d+ (stages|CTAs)|(?<=split) in \d+", "", description)
+    return re.sub(r", \d+ (stages|CTAs)|(?<=split) in \d+| on \d+ SMs", "", description)
 
 
 def random_cases(count, seed):

@@ -170,4 +170,5 @@ def test_the_library_uses_only_the_stable_abi_and_exports_only_its_own_functions
     assert "aoti_torch_" in imported
     assert not re.findall(r"\b(?:at|c10|torch)::.*|\bPy[A-Z].*", imported)
     exported = output_of("nm", "--dynamic", "--defined-only", LIBRARY).split()[2::3]
-    assert sorted(exported) == ["fp8blk_build_info", "fp8blk_describe_plan", "fp8blk_set_options"]
+    called = re.findall(r"\.(fp8blk_\w+)", (PACKAGE / "_library.py").read_text())
+    assert set(exported) == set(called)

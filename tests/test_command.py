@@ -212,7 +212,9 @@ def test_info_names_the_kernel_of_each_shape(device, capsys):
         return re.findall(r"^    (?:gemm|linear) +(\S.*)$", capsys.readouterr().out, re.MULTILINE)
 
     decode, _, prefill, _ = kernels("1x4096x7168", "4096x4096x7168")
-    assert decode != prefill != kernels("4096x4096x7168", "--backend", "cutlass")[0]
+    assert decode != prefill
+    both_are_cutlass = torch.cuda.is_available() and torch.cuda.get_device_capability() == (10, 0)
+    assert (prefill == kernels("4096x4096x7168", "--backend", "cutlass")[0]) == both_are_cutlass
 
 
 def test_the_shapes_of_a_model(tmp_path):

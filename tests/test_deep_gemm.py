@@ -58,8 +58,8 @@ def test_any_destination_and_nothing_around_it(device, striding, m, n):
 
 @pytest.mark.gpu
 def test_nothing_is_allocated_for_the_result():
-    a, w = random_pair((300, K), (N, K), "cuda")
-    d = destination(300, 2 * N, device="cuda")[:, N:]
+    a, w = random_pair((3000, K), (N, K), "cuda")
+    d = destination(3000, 2 * N, device="cuda")[:, N:]
     torch.cuda.reset_peak_memory_stats()
     deep_gemm.fp8_gemm_nt(a[:2], w[:2], d)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < d.numel()

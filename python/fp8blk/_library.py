@@ -13,6 +13,7 @@ from ._version import __version__
 _PATH = Path(__file__).with_name("libfp8blk.so")
 # ROCm's GPUs are "cuda" devices too, and merely opening the library would claim their calls.
 IS_BUILT = _PATH.exists() and not torch.version.hip
+_NOTES = {"100a": "The sm100 (Blackwell) kernels are compiled and not yet run."}
 
 
 def load_kernels(default_options: int) -> None:
@@ -48,14 +49,17 @@ def describe_plan(m: int, n: int, k: int, block_size: tuple[int, int], quantizes
 def build_info() -> dict[str, Any]:
     """Say what this installation was built with, without starting CUDA.
 
-    The keys are `version`, `cuda` (whether it has the CUDA kernels), `cuda_version`, `cuda_archs` and
-    `cutlass_version`. Without the kernels the last three are None, [] and None.
+    The keys are `version`, `cuda` (whether it has the CUDA kernels), `cuda_version`, `cuda_archs`,
+    `cutlass_version` and `notes` (sentences on kernels that have never been run). Without the kernels the
+    last four are None, [], None and [].
     """
-    info = {
+    info: dict[str, Any] = {
         "version": __version__,
         "cuda": IS_BUILT,
         "cuda_version": None,
         "cuda_archs": [],
         "cutlass_version": None,
     }
-    return info | json.loads(_exports().fp8blk_build_info()) if IS_BUILT else info
+    if IS_BUILT:
+        info |= json.loads(_exports().fp8blk_build_info())
+    return info | {"notes": [_NOTES[arch] for arch in info["cuda_archs"] if arch in _NOTES]}

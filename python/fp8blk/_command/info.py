@@ -46,6 +46,7 @@ def _environment() -> Iterator[tuple[str, str]]:
     if build["cuda"]:
         archs = ", ".join(f"sm_{arch}" for arch in build["cuda_archs"])
         yield "build", f"CUDA {build['cuda_version']} for {archs}, CUTLASS {build['cutlass_version']}"
+        yield from (("note", note) for note in build["notes"])
     else:
         yield "build", "the CPU ops alone: it was built without nvcc"
     yield "python", f"{platform.python_version()} on {platform.platform()}"

@@ -1,4 +1,4 @@
-// The quantizers and their inverses. Sizes are at least 1, and each call is one launch on the current device.
+// The quantizers and their inverses. Sizes are at least 1, and each call launches on the current device.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -34,7 +34,7 @@ struct QuantizeParams {
 
 void launch_quantize(const QuantizeParams& params, cudaStream_t stream);
 
-// Divides by the one value in `scales`, of any float type, and writes no scale.
+// Divides each matrix by the first value of its `scales`, of any type, and writes no scale.
 void launch_quantize_with_scale(const QuantizeParams& params, cudaStream_t stream);
 
 // Fills `scales` with the scale of a group of zeros; shape.columns counts groups.

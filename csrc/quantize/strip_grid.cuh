@@ -46,15 +46,15 @@ __device__ __forceinline__ QuantizedStrip quantize_strip(const QuantizeParams& p
 }
 
 template <bool kRegular = false>
-__device__ __forceinline__ void store_strip(const QuantizeParams& params, const StripPlace& place,
-                                            const QuantizedStrip& strip) {
+__device__ __forceinline__ void store_codes(const QuantizeParams& params, const StripPlace& place,
+                                            uint4 strip) {
   if (!place.in_matrix) return;
-  const int count = int(params.shape.columns) - place.column, group_size = params.shape.block_columns;
+  const int count = int(params.shape.columns) - place.column;
   char* codes = params.codes.row(place.batch, place.row) + place.column;
   if (count >= kStrip && (kRegular || reinterpret_cast<uintptr_t>(codes) % 16 == 0)) {
-    *reinterpret_cast<uint4*>(codes) = strip.codes;
+    *reinterpret_cast<uint4*>(codes) = strip;
   } else if constexpr (!kRegular) {
-    uint4 rest = strip.codes;
+    uint4 rest = strip;
 #pragma unroll 1
     for (int i = 0; i < min(count, kStrip); ++i) {
       codes[i] = rest.x;
@@ -62,6 +62,14 @@ __device__ __forceinline__ void store_strip(const QuantizeParams& params, const 
               __funnelshift_r(rest.z, rest.w, 8), rest.w >> 8};
     }
   }
+}
+
+template <bool kRegular = false>
+__device__ __forceinline__ void store_strip(const QuantizeParams& params, const StripPlace& place,
+                                            const QuantizedStrip& strip) {
+  if (!place.in_matrix) return;
+  store_codes<kRegular>(params, place, strip.codes);
+  const int count = int(params.shape.columns) - place.column, group_size = params.shape.block_columns;
   if ((place.column & (group_size - 1)) == 0) {
     const unsigned group = place.column >> (31 - __clz(group_size));
     store_scale(params.scales.row(place.batch, place.row) + params.scales.scale_offset(group),

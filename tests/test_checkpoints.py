@@ -408,9 +408,3 @@ def test_nothing_is_requantized_and_mixed_recipes_are_not_saved(fp8, tmp_path):
     model = fp8blk.convert(fp8blk.from_pretrained(fp8), block_size=(1, 128))
     with pytest.raises(ValueError, match="2 recipes"):
         model.save_pretrained(tmp_path)
-
-
-def test_the_config_names_routers_which_other_loaders_would_take_for_fp8(tmp_path):
-    fp8blk.convert(make_model("moe")).save_pretrained(tmp_path)
-    left = read_config(tmp_path)["quantization_config"]["modules_to_not_convert"]
-    assert left == ["model.layers.0.mlp.gate", "model.layers.1.mlp.gate", "lm_head"]

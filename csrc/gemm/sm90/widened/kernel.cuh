@@ -1,0 +1,117 @@
+// MXFP8 on sm90. Hopper's FP8 tensor cores know no scales, and promoting after every 32 values of K leaves
+// them idle. But a code times a power of two is a bf16, so this kernel widens both operands and multiplies
+// those. Weights stay codes until they are in registers. Tokens are widened by a pass of their own
+// (widen_tokens.cu), or in shared memory. The kernel is persistent, and serves dense and batched products.
+//
+//   warp            does                                                        file
+//   TMA             loads weight codes and tokens into the ring of stages       feed.cuh
+//   scale           loads weight scales into the ring of chunks                 feed.cuh
+//   quantizer (4)   in some variants: quantize and widen a stage's tokens       feed.cuh
+//   math            widen weights and multiply, then store the result           mainloop.cuh, epilogue.cuh
+//
+//   buffer        is ready at                               is free at
+//   stage         stage_full: TMA's bytes, or the           stage_free: the math warps of every CTA that
+//                 quantizer warps if there are any          shares an operand with this one
+//   its tokens    landed: TMA's bytes                       stage_free (only where they are to be quantized)
+//   chunk         chunk_full: each scale lane's copies      chunk_free: the math warps
+//   staging       a barrier of its warpgroup                the same, once TMA has read it
+//   inbox         inbox_full: the cluster's bytes           never: such a CTA has one tile
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "gemm/sm90/widened/epilogue.cuh"
+#include "gemm/sm90/widened/feed.cuh"
+
+namespace fp8blk::sm90::widened {
+
+// One thread of each warp calls.
+template <class T>
+__device__ __forceinline__ void set_up(const Arguments& args, int warp) {
+  const auto init = [](const auto& ring, int arrivals) {
+#pragma unroll
+    for (const Barrier& barrier : ring) barrier.init(arrivals);
+  };
+  if (warp == 0) {
+    init(barriers().stage_full, T::kQuantizes ? 4 : 1);
+  } else if (warp == 1) {
+    init(barriers().stage_free, T::kMathWarps * args.plan.cluster_rows * args.plan.cluster_columns);
+  } else if (warp == 2) {
+    init(barriers().chunk_full, 32);
+    init(barriers().chunk_free, T::kMathWarps);
+    barriers().inbox_full.init(1);
+  } else if (warp == 3) {
+    if constexpr (T::kQuantizes) init(barriers().landed, 1);
+  } else if (warp == 4) {
+    cute::prefetch_tma_descriptor(&args.w_map);
+    cute::prefetch_tma_descriptor(&args.token_map);
+    if (args.has_out_map) cute::prefetch_tma_descriptor(&args.out_map);
+  }
+  cutlass::arch::fence_barrier_init();
+}
+
+template <class T>
+__device__ __forceinline__ void compute_tiles(const Arguments& args, const Role& role, int warp) {
+  Mainloop<T> mainloop(args, warp);
+  Sums<T> sums{};
+  // In this order, or kernels would queue up on the SMs, two CTAs of the same one to an SM.
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  for_each_unit(args, [&](unsigned unit) {
+    // Tall tiles have no registers to hold the bias in, and short ones no time to wait for it.
+    if constexpr (T::kStagesOutput) mainloop.run(sums, role.end_block - role.first_block);
+    const Tile tile = args.scheduler.locate(0, unit, role.tile_rank);
+    const Finish finish(args, tile, warp);
+    if constexpr (!T::kStagesOutput) mainloop.run(sums, role.end_block - role.first_block);
+
+    uint32_t fragments = ~0u;
+    if constexpr (T::kCanSplit) {
+      if (args.plan.splits > 1) fragments = sum_over_cluster<T>(args, sums, warp, role.split_rank);
+    }
+    if constexpr (T::kStagesOutput) {
+      if (args.has_out_map && store_by_tma<T>(args, tile, sums, finish, warp)) return;
+    }
+    store_by_lanes<T>(args, tile, sums, finish, warp, fragments);
+    // The next tile's first wgmma ignores them, but ptxas would keep them through the recomputing.
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+  });
+  if constexpr (T::kStagesOutput) cute::tma_store_wait<0>();
+}
+
+template <class T, int kRegisters>
+__device__ __forceinline__ void set_registers() {
+  if constexpr (kRegisters > T::kLaunchRegisters) cutlass::arch::warpgroup_reg_alloc<kRegisters>();
+  if constexpr (kRegisters < T::kLaunchRegisters) cutlass::arch::warpgroup_reg_dealloc<kRegisters>();
+}
+
+template <class T>
+__global__ void __maxnreg__(T::kLaunchRegisters) widened_kernel(const __grid_constant__ Arguments args) {
+  // The shuffle shows ptxas that branches on the warp's index are uniform.
+  const auto warp_index = [] { return int(__shfl_sync(~0u, threadIdx.x / 32, 0)); };
+  if (const int warp = warp_index(); cute::elect_one_sync()) set_up<T>(args, warp);
+  __syncthreads();
+  const int warp = warp_index();
+  const Role role(args);
+  if (args.plan.cluster_size() > 1) {
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
+
+  if (warp < T::kMathWarps) {
+    set_registers<T, T::kMathRegisters>();
+    compute_tiles<T>(args, role, warp);
+  } else if (warp < T::kMathWarps + 4) {
+    set_registers<T, kFeedRegisters>();
+    if (warp == T::kMathWarps) {
+      if (cute::elect_one_sync()) load_stages<T>(args, role);
+    } else if (warp == T::kMathWarps + 1) {
+      load_scales<T>(args, role);
+    }
+  } else if constexpr (T::kQuantizes) {
+    set_registers<T, T::kQuantizerRegisters>();
+    quantize_stages<T>(args, role);
+  }
+}
+
+}  // namespace fp8blk::sm90::widened

@@ -1,0 +1,149 @@
+"""Lays out a product's operands and launches it."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .. import _scales
+from .._backends.interface import Options
+from .gemm_kernel import multiply_tiles, sum_splits
+from .plans import Problem, choose_plan
+from .target import target_of
+
+_ALIGNMENT = 16
+_LONGEST_STEP = 128
+_PROGRAMS_AN_SM = 16
+_SUMMED_COLUMNS = 512
+_VALUE_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+_CODE_TYPES = {"e4m3fn": tl.float8e4nv, "e4m3fnuz": tl.float8e4b8, "": tl.float16}
+
+
+def _aligned(stack: Tensor) -> Tensor:
+    """The matrices in rows that can be read 16 bytes at a time. A copy is padded with zeros."""
+    matrices, rows, k = stack.shape
+    # The stride of a dimension of size 1 is arbitrary.
+    row_stride = stack.stride(1) if rows > 1 else k
+    matrix_stride = stack.stride(0) if matrices > 1 else rows * row_stride
+    is_aligned = not (k | row_stride | matrix_stride | stack.data_ptr()) % _ALIGNMENT
+    if is_aligned and stack.stride(2) == 1 and min(row_stride, matrix_stride) >= k:
+        return stack.as_strided(stack.shape, (matrix_stride, row_stride, 1))
+    copy = stack.new_zeros((matrices, rows, k + -k % _ALIGNMENT))
+    copy[..., :k] = stack
+    return copy
+
+
+def _readable(scales: Tensor) -> Tensor:
+    return scales.view(torch.uint8) if scales.dtype == torch.float8_e8m0fnu else scales
+
+
+def multiply(
+    a: Tensor,
+    a_scales: Tensor | None,
+    w: Tensor,
+    w_scales: Tensor,
+    out: Tensor,
+    block_size: Sequence[int],
+    options: Options,
+    *,
+    widens: bool,
+    bias: Tensor | None = None,
+    routing: str = "all",
+    routes: Tensor | None = None,
+    expected_m: int | None = None,
+    a_rows: Tensor | None = None,
+) -> None:
+    """Fills `out` with `a @ w.T + bias`. Operands, scales and `out` are stacks of matrices.
+
+    Args:
+        a: codes, or values if `a_scales` is None.
+        out: contiguous, perhaps with its first two dimensions exchanged.
+        widens: multiply in a wider type than FP8, even where the GPU has FP8 tensor cores.
+        routing: see schedule.py. `routes` has the counts for "masked", and the end rows for "grouped".
+        a_rows: for each row of `out`, the row of `a` that it comes from.
+    """
+    target = target_of(w.device)
+    (weights, n, k), m = w.shape, out.shape[1]
+    bn, bk = _scales.block_width(n, block_size[0]), _scales.block_width(k, block_size[1])
+    step = _LONGEST_STEP if bk == k else math.gcd(bk, _LONGEST_STEP)
+    step = min(step, 2 * _LONGEST_STEP // a.itemsize)
+    operands = _VALUE_TYPES[a.dtype] if a_scales is None else _CODE_TYPES["" if widens else target.fp8]
+    usual_m = m if expected_m is None else min(expected_m, m)
+    problem = Problem(weights, usual_m, n, k, step, a.itemsize, not operands.is_fp8(), routing != "all")
+    plan = choose_plan(problem, options, target)
+    tma = plan.tma and a_rows is None
+
+    if operands != tl.float8e4nv:
+        a, w = a if a_scales is None else a.view(torch.int8), w.view(torch.int8)
+    a, w = _aligned(a), _aligned(w)
+    bias = None if bias is None else bias.contiguous()
+    # Packed scales have a row for each row of the weight.
+    block_stride = w_scales.stride(1) * (bn if w_scales.dtype == torch.int32 else 1)
+    out_rows = out.shape[0] * m
+    matrix_rows, row_step = (m, 1) if out.is_contiguous() else (1, out.shape[0])
+    partials = out.new_empty((plan.splits, out_rows, n), dtype=torch.float32) if plan.splits > 1 else None
+
+    row_tiles = triton.cdiv(m, plan.parts * plan.rows)
+    row_tiles = row_tiles + min(weights, m) - 1 if routing == "grouped" else row_tiles * weights
+    programs = row_tiles * triton.cdiv(n, plan.columns)
+    if routes is not None:  # Most of these tiles may turn out to be empty.
+        programs = min(programs, _PROGRAMS_AN_SM * target.sms)
+    multiply_tiles[min(programs, options.num_sms or programs), plan.splits](
+        TensorDescriptor.from_tensor(a, [1, plan.rows, step]) if tma else a,
+        None if a_scales is None else _readable(a_scales),
+        TensorDescriptor.from_tensor(w, [1, plan.columns, step]) if tma else w,
+        _readable(w_scales),
+        bias if partials is None else None,
+        out if partials is None else partials,
+        None if routes is None else routes.contiguous(),
+        a_rows,
+        weights,
+        m,
+        n,
+        w.shape[2],
+        bn,
+        triton.cdiv(bk, step),
+        *a.stride()[:2],
+        *w.stride()[:2],
+        *((0, 0, 0) if a_scales is None else a_scales.stride()),
+        w_scales.stride(0),
+        block_stride,
+        w_scales.stride(2),
+        out_rows,
+        matrix_rows,
+        row_step,
+        ROUTING=routing,
+        PERSISTENT=routes is not None or options.num_sms is not None,
+        OPERANDS=operands,
+        ROWS=plan.rows,
+        PARTS=plan.parts,
+        COLUMNS=plan.columns,
+        STEP=step,
+        STAGES=plan.stages,
+        SWAPPED=plan.swapped,
+        TMA=tma,
+        WHOLE_STEPS=k % step == 0,
+        STEP_IS_GROUP=bk <= step,
+        ONE_W_SCALE=bn == n or bn % plan.columns == 0,
+        num_warps=plan.warps,
+        num_stages=plan.stages,
+        **({"maxnreg": plan.registers} if plan.registers and target.capability else {}),
+        **target.overlap,
+    )
+    if partials is not None:
+        sum_splits[out_rows, triton.cdiv(n, _SUMMED_COLUMNS)](
+            partials,
+            bias,
+            out,
+            out_rows,
+            n,
+            weights,
+            matrix_rows,
+            plan.splits,
+            _SUMMED_COLUMNS,
+            **target.overlap,
+        )

@@ -198,11 +198,31 @@ def test_a_mistyped_size(words, capsys):
 
 
 def test_info_without_the_library(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(_library, "IS_BUILT", False)
     assert run("info", "16x576x7168") == 0
     output = capsys.readouterr().out
     assert all(fact in output for fact in (fp8blk.__version__, torch.__version__, "GPU", "M=16 N=576 K=7168"))
     assert "this build has no CUDA kernels" in output
+
+
+def test_info_lists_the_backends_with_their_reasons(capsys):
+    assert run("info", "16x100x100", "--backend", "FlashInfer") == 0
+    output = capsys.readouterr().out
+    listed = dict(re.findall(r"^  (\w+) +((?:not )?available: \S.*)$", output, re.MULTILINE))
+    assert list(listed) == [
+        "native",
+        "cutlass",
+        "triton",
+        "weight_only",
+        "deep_gemm",
+        "flashinfer",
+        "reference",
+    ]
+    assert listed["reference"] == "available: gemm, bmm, linear, grouped_gemm, masked_gemm, moe"
+    assert re.search("gemm +none: backend is 'flashinfer', which (is not available|cannot do)", output)
+    assert run("info", "--backend", "cublas") == 1
+    assert "backend is 'cublas', expected one of" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not _library.IS_BUILT, reason="needs a build with nvcc")

@@ -5,14 +5,18 @@ from importlib.metadata import distributions
 
 import torch
 
-from .. import _library
-from .._config import config
+from .. import _config, _library, _scales
+from .._backends import choice
+from .._backends.gpu import architecture
+from .._backends.interface import PRODUCTS
+from .._expectations import Refusal
 from . import arguments
 
-SUMMARY = "describe the build, the GPUs and the kernel for a shape"
+SUMMARY = "describe the build, the GPUs, the backends and the kernel for a shape"
 DESCRIPTION = """\
-Print what a bug report needs: versions, the build, the GPUs, and which kernel gemm
-and linear get for each shape. Without a GPU, the kernels are those for an H100.
+Print what a bug report needs: versions, the build, the GPUs, each backend with the
+reason if it is not available, and which kernel gemm and linear get for each shape.
+Without a GPU, the kernels are those for an H100.
 
 example:
   fp8blk info 16x4096x7168 4096x576x7168"""
@@ -34,7 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: %(default)s",
     )
     parser.add_argument(
-        "--backend", choices=("auto", "native", "cutlass"), default="auto", help="as in config"
+        "--backend",
+        default=_config.BACKENDS[_config.DEFAULT],
+        metavar="NAME",
+        help=f"as in config: {', '.join(_config.BACKENDS)}; default: %(default)s",
     )
     parser.add_argument("--batch-invariant", action="store_true", help="as in config")
     parser.add_argument("--num-sms", type=int, metavar="COUNT", help="as in config")
@@ -48,7 +55,7 @@ def _environment() -> Iterator[tuple[str, str]]:
         yield "build", f"CUDA {build['cuda_version']} for {archs}, CUTLASS {build['cutlass_version']}"
         yield from (("note", note) for note in build["notes"])
     else:
-        yield "build", "the CPU ops alone: it was built without nvcc"
+        yield "build", "no native kernels: it was built without nvcc, or this torch is for ROCm"
     yield "python", f"{platform.python_version()} on {platform.platform()}"
     yield (
         "torch",
@@ -64,22 +71,80 @@ def _environment() -> Iterator[tuple[str, str]]:
         yield f"GPU {index}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {sizes}"
 
 
+def _devices() -> list[torch.device]:
+    """One GPU of each kind, or else the CPU."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [torch.device("cuda", index) for index in range(count)]
+    kinds = {architecture(gpu): gpu for gpu in reversed(gpus)}
+    return sorted(kinds.values(), key=str) or [torch.device("cpu")]
+
+
+def _backends(device: torch.device) -> Iterator[str]:
+    yield f"Backends on {device}, with backend={_config.options_of(_config.AMBIENT).backend!r}:"
+    for name in _config.BACKENDS[1:]:
+        products = ", ".join(op for op in PRODUCTS if op in choice.backend_named(name).kernels)
+        reason = choice.why_unavailable(name, device)
+        yield f"  {name:13}{f'not available: {reason}' if reason else f'available: {products}'}"
+
+
+def _python_backend(op: str, shape: Sequence[int], block_size: tuple[int, int], device: torch.device) -> str:
+    m, n, k = shape
+
+    def like(*sizes: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty((), dtype=dtype, device=device).expand(sizes)
+
+    options = _config.options_of(_config.AMBIENT)
+    call: dict[str, object] = {
+        "w": like(n, k, dtype=torch.float8_e4m3fn),
+        "w_scales": like(*_scales.weight_shape((n, k), block_size, packed=False)),
+        "bias": None,
+        "block_size": block_size,
+        "options": options,
+    }
+    if op == "linear":
+        call |= {"x": like(m, k, dtype=torch.bfloat16), "scale_format": "fp32", "input_scale": None}
+    else:
+        call["a"], call["out_dtype"] = like(m, k, dtype=torch.float8_e4m3fn), torch.bfloat16
+        call["a_scales"] = like(*_scales.activation_shape((m, k), block_size[1], packed=False))
+    try:
+        return f"the backend {choice.choose(options.backend, op, call, device)}"
+    except Refusal as reason:
+        return f"none: {reason}"
+
+
+def _kernel(op: str, shape: Sequence[int], block_size: tuple[int, int], device: torch.device) -> str:
+    backend = _config.options_of(_config.AMBIENT).backend
+    on_gpu = device.type == "cuda"
+    if backend not in ("auto", *choice.LIBRARY_BACKENDS) or (
+        on_gpu and choice.why_unavailable("native", device)
+    ):
+        return _python_backend(op, shape, block_size, device)
+    if not _library.IS_BUILT:
+        return "none: this build has no CUDA kernels, and runs the PyTorch reference on the CPU"
+    m, n, k = shape
+    plan = _library.describe_plan(m, n, k, block_size, op == "linear", device.index if on_gpu else _AN_H100)
+    if on_gpu and backend == "auto" and plan.startswith("none: ") and m * n * k > 0:
+        return f"{_python_backend(op, shape, block_size, device)}, as {plan.removeprefix('none: ')}"
+    return plan
+
+
 def _kernels(shapes: Sequence[Sequence[int]], block_size: tuple[int, int]) -> Iterator[str]:
-    device = torch.cuda.current_device() if torch.cuda.is_available() else _AN_H100
-    where = "an H100" if device == _AN_H100 else f"GPU {device}"
-    yield f"Kernels{f' on {where}' if _library.IS_BUILT else ''} for block_size {block_size}:"
+    if torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+        where = f" on GPU {device.index}"
+    else:
+        device, where = torch.device("cpu"), " on an H100" if _library.IS_BUILT else ""
+    yield f"Kernels{where} for block_size {block_size}:"
     for m, n, k in shapes:
         yield f"  M={m} N={n} K={k}"
-        if not _library.IS_BUILT:
-            yield "    none: this build has no CUDA kernels, and runs the PyTorch reference on the CPU"
-            continue
-        for op in ("gemm", "linear"):
-            yield f"    {op:8}{_library.describe_plan(m, n, k, block_size, op == 'linear', device)}"
+        yield from (f"    {op:8}{_kernel(op, (m, n, k), block_size, device)}" for op in ("gemm", "linear"))
 
 
 def run(options: argparse.Namespace) -> int:
-    with config(options.backend, options.batch_invariant, options.num_sms):
+    with _config.config(options.backend, options.batch_invariant, options.num_sms):
         for name, description in _environment():
             print(f"{name:14}{description}")
+        for device in _devices():
+            print("", *_backends(device), sep="\n")
         print("", *_kernels(options.shapes + options.shape or _USUAL_SHAPES, options.block_size), sep="\n")
     return 0

@@ -118,7 +118,7 @@ def test_peers_refuse_the_cpu(name):
         fp8blk.linear(**example_call("linear", "cpu"))
 
 
-@pytest.mark.parametrize("name", ["cutlass", *PEERS])
+@pytest.mark.parametrize("name", ["cutlass", "weight_only", *PEERS])
 @pytest.mark.parametrize("op", ["quantize", "quantize_weight", "dequantize", "pack_ue8m0"])
 def test_ops_that_a_backend_lacks_are_chosen_as_under_auto(device, name, op):
     call = example_call(op, device)

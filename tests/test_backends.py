@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import fp8blk
 import oracle
+import peer_stand_ins
 from example_calls import PRODUCTS, example_call
 from fp8blk._backends.choice import why_unavailable
 from fp8blk._config import BACKENDS
@@ -55,12 +56,19 @@ class Under:
 
 
 ON_GPU = [pytest.param((name, "cuda"), marks=pytest.mark.gpu, id=name) for name in BACKENDS[1:]]
+ON_CPU = [
+    pytest.param((name, "cpu"), id=f"{name} on cpu") for name in ("reference", "deep_gemm", "flashinfer")
+]
 
 
-@pytest.fixture(params=[pytest.param(("reference", "cpu"), id="cpu"), *ON_GPU])
-def backend(request):
+@pytest.fixture(params=ON_CPU + ON_GPU)
+def backend(request, monkeypatch):
     name, device = request.param
-    if reason := why_unavailable(name, torch.empty(0, device=device).device):
+    if device == "cpu":
+        peer_stand_ins.install(monkeypatch)
+        why_unavailable.cache_clear()
+        request.addfinalizer(why_unavailable.cache_clear)
+    elif reason := why_unavailable(name, torch.device(device, torch.cuda.current_device())):
         pytest.skip(f"{name}: {reason}")
     return Under(name, device)
 

@@ -12,6 +12,7 @@ import torch
 
 import fp8blk
 from example_calls import KERNEL_OPS, OPS, as_tuple, example_call, raw
+from fp8blk.hosts import deep_gemm
 from oracle import assert_same_bits
 
 QUANTIZE = "scale_format='fp32', scale_layout='tma', eps=1e-10"
@@ -85,6 +86,42 @@ swizzle_scales(Tensor scales) -> Tensor
 unswizzle_scales(Tensor swizzled, SymInt rows, int groups) -> Tensor
 """
 
+RECIPE = "recipe=None, recipe_a=None, recipe_b=None, compiled_dims={!r}, disable_ue8m0_cast=False"
+CONTIGUOUS = (
+    f"a, b, d, grouped_layout, {RECIPE.format('nk')}, use_psum_layout=False, ensure_zero_padding=True"
+)
+# Each signature, and the names that have it.
+DEEP_GEMM = {
+    f"(a, b, d, c=None, {RECIPE.format('')})": "fp8_gemm_nt fp8_gemm_nn fp8_gemm_tn fp8_gemm_tt "
+    "fp8_fp4_gemm_nt fp8_fp4_gemm_nn fp8_fp4_gemm_tn fp8_fp4_gemm_tt",
+    f"({CONTIGUOUS}, expected_m_for_psum_layout=None)": "m_grouped_fp8_gemm_nt_contiguous "
+    "m_grouped_fp8_fp4_gemm_nt_contiguous",
+    f"({CONTIGUOUS})": "m_grouped_fp8_gemm_nn_contiguous m_grouped_fp8_fp4_gemm_nn_contiguous",
+    f"(a, b, d, masked_m, expected_m, {RECIPE.format('nk')})": "m_grouped_fp8_gemm_nt_masked "
+    "fp8_m_grouped_gemm_nt_masked m_grouped_fp8_fp4_gemm_nt_masked",
+    "(expr, a, b, d, c=None, recipe=(1, 128, 128))": "fp8_einsum",
+    "(lhs, rhs, out)": "gemm_fp8_fp8_bf16_nt wgrad_gemm_fp8_fp8_fp32_nt",
+    "(lhs, rhs, out, m_indices)": "m_grouped_gemm_fp8_fp8_bf16_nt_contiguous",
+    "(lhs, rhs, out, masked_m, expected_m)": "m_grouped_gemm_fp8_fp8_bf16_nt_masked",
+    "()": "get_num_sms get_pdl get_mk_alignment_for_contiguous_layout get_m_alignment_for_contiguous_layout "
+    "get_k_alignment_for_contiguous_layout",
+    "(num_sms)": "set_num_sms",
+    "(enabled)": "set_pdl",
+    "(new_value)": "set_mk_alignment_for_contiguous_layout",
+    "(expected_m=None)": "get_theoretical_mk_alignment_for_contiguous_layout",
+    "(mn, element_size)": "get_tma_aligned_size",
+    "(sf)": "get_mn_major_tma_aligned_tensor get_mn_major_tma_aligned_packed_ue8m0_tensor",
+    "(sf, mn, k, recipe, num_groups=None, is_sfa=None, disable_ue8m0_cast=False)": (
+        "transform_sf_into_required_layout"
+    ),
+    "(x, use_ue8m0=False, gran_k=128, use_packed_ue8m0=False)": "per_token_cast_to_fp8",
+    "(x, use_ue8m0=False, gran_k=128)": "per_block_cast_to_fp8 per_channel_cast_to_fp8",
+    "(x, dims, use_ue8m0=False)": "per_custom_dims_cast_to_fp8",
+    "(x)": "ceil_to_ue8m0 pack_ue8m0_to_int get_col_major_tma_aligned_tensor",
+    "(packed_sf)": "unpack_ue8m0_from_int",
+    "(x, y)": "align ceil_div",
+}
+
 # Importing one of these makes it an attribute of the package.
 SUBMODULES = ("hosts", "parallel")
 
@@ -97,12 +134,30 @@ def test_names():
     assert Path(fp8blk.__file__).with_name("py.typed").exists()
 
 
+def signature_of(function):
+    assert function.__doc__
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_signature(op):
-    function = getattr(fp8blk, op)
-    parameters = inspect.signature(function).parameters.values()
-    assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == SIGNATURES[op]
-    assert function.__doc__
+    assert signature_of(getattr(fp8blk, op)) == SIGNATURES[op]
+
+
+def test_the_drop_in_for_deep_gemm():
+    public = {name for name in vars(deep_gemm) if not name.startswith("_")}
+    assert public == set(deep_gemm.__all__)
+    assert {name: signature_of(getattr(deep_gemm, name)) for name in public - {"utils"}} == {
+        name: signature for signature, names in DEEP_GEMM.items() for name in names.split()
+    }
+
+
+def test_no_other_op_is_public():
+    names = {
+        name.removeprefix("fp8blk::") for name in torch._C._dispatch_get_all_op_names() if "fp8blk::" in name
+    }
+    assert {name for name in names if not name.startswith("_")} == set(OPS)
 
 
 def test_schemas():

@@ -48,7 +48,7 @@ def _fastest(ladder: tuple[str, ...], op: str, arguments: Arguments, device: tor
     if device.type == "cpu":
         return "reference"
     for name in ladder:
-        if not _why_not(name, op, arguments, device):
+        if op in backend_named(name).kernels and not _why_not(name, op, arguments, device):
             return name
     if op in PRODUCTS:
         warnings.warn(

@@ -52,6 +52,8 @@ class QuantizedLayer(nn.Module):
     """The names of the codes. Each has scales named `<name>_scale_inv`."""
     _INPUT_SCALES: ClassVar[tuple[str, ...]]
     """The names of the static activation scales, which are None in most layers."""
+    _is_shard = False
+    """Whether `fp8blk.parallel` has left this layer with one rank's share."""
 
     def __init__(self, block_size: Sequence[int], scale_format: str) -> None:
         super().__init__()

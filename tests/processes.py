@@ -1,0 +1,28 @@
+"""Starts the ranks of a process group, or a host's process, on the same modules as the tests."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+
+def run_ranks(world_size, script, *arguments):
+    """Each gets its rank as a last argument. Returns their exit statuses."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for rank in range(world_size):
+            ranks.append(subprocess.Popen([sys.executable, script, *map(str, (*arguments, rank))], env=env))
+            stack.callback(ranks[-1].kill)
+        return [process.wait(timeout=600) for process in ranks]
+
+
+def start(program, switch, words):
+    """Runs it under this FP8BLK_ENABLE, where fp8blk must log a line with each of `words` and no other."""
+    env = os.environ | {"FP8BLK_ENABLE": switch}
+    result = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    lines = [line for line in result.stderr.splitlines() if "fp8blk " in line]
+    assert len(lines) == len(words), result.stderr
+    assert all(part in line for part, line in zip(words, lines, strict=True)), result.stderr
+    return result.stdout

@@ -1,6 +1,8 @@
 """What is promised for ever: names, signatures and schemas. Also what an import does."""
 
 import inspect
+import operator
+import pkgutil
 import re
 import shutil
 import subprocess
@@ -12,6 +14,7 @@ import torch
 
 import fp8blk
 from example_calls import KERNEL_OPS, OPS, as_tuple, example_call, raw
+from fp8blk import parallel
 from fp8blk.hosts import deep_gemm
 from oracle import assert_same_bits
 
@@ -86,6 +89,19 @@ swizzle_scales(Tensor scales) -> Tensor
 unswizzle_scales(Tensor swizzled, SymInt rows, int groups) -> Tensor
 """
 
+LAYER = "block_size=(128, 128), scale_format='fp32'"
+LAYOUTS = "input_layouts=None, output_layouts=None, use_local_output=True"
+MODEL_SIGNATURES = {
+    "convert": f"(model, *, filter=None, skip=(), {LAYER})",
+    "from_pretrained": "(name_or_folder, **kwargs)",
+    "enable_fusion": "(enabled=True)",
+    "nn.Linear": f"(in_features, out_features, bias=True, device=None, dtype=None, *, {LAYER})",
+    "nn.Experts": f"(num_experts, hidden_size, intermediate_size, device=None, *, {LAYER}, activation='silu')",
+    "parallel.ColwiseParallel": f"(*, parts=1, head_dim=None, {LAYOUTS})",
+    "parallel.RowwiseParallel": f"(*, {LAYOUTS})",
+    "parallel.ExpertParallel": "()",
+}
+
 RECIPE = "recipe=None, recipe_a=None, recipe_b=None, compiled_dims={!r}, disable_ue8m0_cast=False"
 CONTIGUOUS = (
     f"a, b, d, grouped_layout, {RECIPE.format('nk')}, use_psum_layout=False, ensure_zero_padding=True"
@@ -131,6 +147,8 @@ def test_names():
     models = {"nn", "convert", "from_pretrained", "enable_fusion"}
     assert public == {*OPS, *models, "build_info", "config"} == set(fp8blk.__all__) - {"__version__"}
     assert {name for name in vars(fp8blk.nn) if not name.startswith("_")} == {"Experts", "Linear"}
+    styles = {"ColwiseParallel", "ExpertParallel", "RowwiseParallel"}
+    assert {name for name in vars(parallel) if not name.startswith("_")} == styles
     assert Path(fp8blk.__file__).with_name("py.typed").exists()
 
 
@@ -140,9 +158,9 @@ def signature_of(function):
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_signature(op):
-    assert signature_of(getattr(fp8blk, op)) == SIGNATURES[op]
+@pytest.mark.parametrize("name", [*OPS, *MODEL_SIGNATURES])
+def test_signature(name):
+    assert signature_of(operator.attrgetter(name)(fp8blk)) == (SIGNATURES | MODEL_SIGNATURES)[name]
 
 
 def test_the_drop_in_for_deep_gemm():
@@ -151,6 +169,14 @@ def test_the_drop_in_for_deep_gemm():
     assert {name: signature_of(getattr(deep_gemm, name)) for name in public - {"utils"}} == {
         name: signature for signature, names in DEEP_GEMM.items() for name in names.split()
     }
+
+
+def test_modules():
+    def public(package):
+        return {module.name for module in pkgutil.iter_modules(package.__path__) if module.name[0] != "_"}
+
+    assert public(fp8blk) == {"nn", *SUBMODULES} and public(fp8blk.hosts) == {"deep_gemm"}
+    assert not public(fp8blk.nn) | public(parallel) | public(deep_gemm)
 
 
 def test_no_other_op_is_public():

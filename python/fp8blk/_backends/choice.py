@@ -73,16 +73,6 @@ def choose(name: str, op: str, arguments: Arguments, device: torch.device) -> st
     raise Refusal(f"backend is {name!r}, which {reason}")
 
 
-def why_only_reference(device: torch.device) -> str:
-    """Every other backend's reason, if none of them is available on a device; else ""."""
-    reasons = []
-    for name in ("native", *_LADDER):
-        if not why_unavailable(name, device):
-            return ""
-        reasons.append(f"{name}: {why_unavailable(name, device)}")
-    return ". ".join(reasons)
-
-
 def leaves_activations_unquantized(options: int, device: torch.device) -> bool:
     """Whether `linear` goes to "weight_only", where it is not `quantize` and then `gemm`."""
     name = _config.options_of(options).backend

@@ -10,8 +10,10 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config, metrics
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fp8blk
+from fp8blk._fusion.rewrites import fuse
 from oracle import assert_same_bits
 from tiny_models import TOKENS, distance, logits, make_model
 
@@ -122,6 +124,19 @@ def test_an_aotinductor_package_runs(tmp_path):
     assert graphs == [BLOCK_OPS]
     arguments = activations(9, K), activations(9, K)
     assert_block_is_right(block, arguments, torch._inductor.aoti_load_package(package)(*arguments))
+
+
+@pytest.mark.parametrize(("backend", "expected"), [("reference", "gemm"), ("weight_only", "linear")])
+def test_weight_only_linears_stay_whole(backend, expected):
+    weight = fp8blk.quantize_weight(activations(K, K))
+
+    def twice(x):
+        with fp8blk.config(backend):
+            return fp8blk.linear(x, *weight), fp8blk.linear(x, *weight)
+
+    graph = make_fx(twice, tracing_mode="fake", _allow_non_fake_inputs=True)(activations(5, K)).graph
+    fuse(graph)
+    assert counts(graph)[expected] == 2
 
 
 def test_a_transformers_model():

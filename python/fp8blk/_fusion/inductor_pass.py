@@ -9,6 +9,7 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph
 
+from .._config import DEFAULT
 from .rewrites import fuse
 
 
@@ -33,7 +34,8 @@ class FusionPass(CustomGraphPass):
         ]
         if not all(ids):
             return None  # a pass without an id turns Inductor's cache off, with or without us
-        return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))), *ids
+        sources = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
+        return get_hash_for_files(sources), DEFAULT, *ids  # FP8BLK_BACKEND is in no graph
 
 
 def install() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node, map_arg
 
+from .._backends.choice import leaves_activations_unquantized
 from .._ops import ops
 from ..nn._experts import FUSED_GROUP_SIZES
 from . import patterns
@@ -97,6 +98,8 @@ def _sharers(graph: Graph, op: Any, key: Callable[[dict[str, Any]], Any]) -> lis
 def _linear_key(given: dict[str, Any]) -> Any:
     k = value(given["w"]).shape[-1]
     if given["input_scale"] is not None or value(given["w"]).dim() != 2 or (isinstance(k, int) and k == 0):
+        return None
+    if leaves_activations_unquantized(given["options"], value(given["w"]).device):
         return None
     return patterns.rows_behind(given["x"]), given["block_size"][1], given["scale_format"]
 

@@ -9,7 +9,7 @@ BIN := $(CURDIR)/.venv/bin
 VENV := .venv/ready-with-torch-$(TORCH_VERSION)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-gpu lint format install wheel sweep host clean
+.PHONY: demo test test-hosts test-gpu lint format install wheel sweep host clean
 .NOTPARALLEL:
 
 demo: install
@@ -32,6 +32,24 @@ test-gpu: install
 	"$(BIN)/pytest" -m gpu $(PYTEST_ARGS)
 	$(SANITIZE) --tool memcheck "$(BIN)/python" tests/kernel_tour.py
 	$(SANITIZE) --tool racecheck "$(BIN)/python" tests/kernel_tour.py
+
+# The plugins, in the released vLLM and SGLang.
+test-hosts: wheel build/hosts/ready
+	build/hosts/venv/bin/pip install --quiet --force-reinstall --no-deps dist/fp8blk-*.whl
+	for host in vllm sglang; do \
+	  PYTHONPATH="$(CURDIR)/build/hosts/$$host" build/hosts/venv/bin/python -m pytest \
+	    tests/plugins/real_$$host.py $(PYTEST_ARGS) || exit; \
+	done
+
+build/hosts/ready: $(wildcard tests/plugins/requirements*.txt)
+	rm -rf build/hosts
+	$(PYTHON) -m venv build/hosts/venv
+	build/hosts/venv/bin/pip install --quiet -r tests/plugins/requirements.txt
+	for host in vllm sglang; do \
+	  build/hosts/venv/bin/pip install --quiet --no-deps --target build/hosts/$$host \
+	    -r tests/plugins/requirements-$$host.txt || exit; \
+	done
+	touch $@
 
 CXX_SOURCES = $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 

@@ -408,3 +408,10 @@ def test_nothing_is_requantized_and_mixed_recipes_are_not_saved(fp8, tmp_path):
     model = fp8blk.convert(fp8blk.from_pretrained(fp8), block_size=(1, 128))
     with pytest.raises(ValueError, match="2 recipes"):
         model.save_pretrained(tmp_path)
+
+
+def test_one_ranks_share_is_not_saved_as_a_checkpoint(tmp_path):
+    model = fp8blk.convert(make_model("llama"))
+    model.model.layers[1].mlp.up_proj._is_shard = True
+    with pytest.raises(ValueError, match="model.layers.1.mlp.up_proj holds one rank's share"):
+        model.save_pretrained(tmp_path)

@@ -42,6 +42,11 @@ class _Quantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         layers = _layers(model)
+        if shards := [name for name, layer in layers.items() if layer._is_shard]:
+            raise ValueError(
+                f"fp8blk: {shards[0]} holds one rank's share, but a checkpoint holds whole weights; "
+                "save the model before parallelize_module"
+            )
         if len(recipes := _recipes(layers)) != 1:
             raise ValueError(
                 f"fp8blk: the model's layers have {len(recipes)} recipes, but a checkpoint has one; "

@@ -96,7 +96,8 @@ MODEL_SIGNATURES = {
     "from_pretrained": "(name_or_folder, **kwargs)",
     "enable_fusion": "(enabled=True)",
     "nn.Linear": f"(in_features, out_features, bias=True, device=None, dtype=None, *, {LAYER})",
-    "nn.Experts": f"(num_experts, hidden_size, intermediate_size, device=None, *, {LAYER}, activation='silu')",
+    "nn.Experts": f"(num_experts, hidden_size, intermediate_size, device=None, *, {LAYER}, "
+    "activation='silu')",
     "parallel.ColwiseParallel": f"(*, parts=1, head_dim=None, {LAYOUTS})",
     "parallel.RowwiseParallel": f"(*, {LAYOUTS})",
     "parallel.ExpertParallel": "()",

@@ -23,8 +23,9 @@ void require_same_leading(const Tensor& a, const Tensor& b, int trailing) {
 
 int dimension(int64_t size, const char* what) {
   if (size <= kMaxDimension) return size;
-  throw Unsupported(std::string(what) + " is " + std::to_string(size) +
-                    ", expected at most 10**9 on CUDA; split the call along that dimension");
+  // Not Unsupported: "auto" would hand such a size to the reference, which would run for hours.
+  throw std::runtime_error(std::string(what) + " is " + std::to_string(size) +
+                           ", expected at most 10**9 on CUDA; split the call along that dimension");
 }
 
 void require_shape(const Tensor& tensor, Sizes expected) {

@@ -53,6 +53,8 @@ def _example(device, op, m, dtype=torch.bfloat16, striding=None, **changes):
 def _product(device, case, scale_dtype, x_dtype):
     a, w = random_pair((case.m, case.k), (case.n, case.k), device, case.block_size, (scale_dtype,) * 2)
     tokens = {"a": a.codes, "a_scales": a.scales} if case.op == "gemm" else {"x": a.values.to(x_dtype)}
+    if case.op == "linear" and scale_dtype == torch.int32:
+        tokens["scale_format"] = "ue8m0"
     bias = torch.randn(case.n, device=device)
     return tokens | {"w": w.codes, "w_scales": w.scales, "bias": bias, "block_size": case.block_size}
 
@@ -76,6 +78,21 @@ def _example_stops(device):
     yield Stop("K 0", "quantize", lambda: {"x": torch.empty(3, 0, device=device), "group_size": -1})
 
 
+def _block_stops(device):
+    """Blocks that a CTA holds in one, two or four strips for each thread, and those that it cannot hold."""
+
+    def stop(dtype, shape, block_size):
+        def arguments():
+            return {"w": torch.randn(shape, device=device).to(dtype), "block_size": block_size}
+
+        return Stop(f"{shape} {dtype} in blocks of {block_size}", "quantize_weight", arguments)
+
+    for dtype in FLOATS:
+        yield from (stop(dtype, (2, k), (1, -1)) for k in (256, 6144, 12288, 20000))
+        yield from (stop(dtype, shape, (-1, -1)) for shape in [(40, 203), (300, 256)])
+    yield stop(torch.bfloat16, (20, 30), (7, 5))
+
+
 def _product_stops(device, planned_for):
     def stop(name, case, scale_dtype=torch.float32, x_dtype=torch.bfloat16, **settings):
         arguments = functools.partial(_product, device, case, scale_dtype, x_dtype)
@@ -90,16 +107,18 @@ def _product_stops(device, planned_for):
     for path, case in sorted(smallest.items(), key=lambda item: item[1].m * item[1].n * item[1].k):
         variant, _, manner = path.partition(", ")
         if not {variant, manner} <= seen:
-            yield stop(path, case)
+            yield stop(path, case, torch.int32 if "widening" in path else torch.float32)
             if "quantiz" in manner and manner not in seen:
                 yield stop(f"{path}, fp16", case, x_dtype=torch.float16)
             seen |= {variant, manner}
     for op in ("gemm", "linear"):
         yield stop("MXFP8", Case(op, 1030, 1032, 576, (1, 32), None), torch.int32)
+    for dtype in FLOATS:  # rows that are not aligned are widened in a pass of their own
+        yield stop(f"MXFP8 {dtype}", Case("linear", 5, 72, 203, (1, 32), None), torch.int32, dtype)
 
 
 def stops(device, planned_for):
-    return [*_example_stops(device), *_product_stops(device, planned_for)]
+    return [*_example_stops(device), *_block_stops(device), *_product_stops(device, planned_for)]
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import oracle
 from guard_bands import guarded
 from operands import random_operand, random_pair, spoil
 from oracle import assert_product
-from strategies import all_laid_out, floats, scale_dtypes, scale_formats, seed_torch
+from strategies import all_laid_out, exponent_dtypes, floats, scale_dtypes, scale_formats, seed_torch
 
 
 def _bias(data, shape, device):
@@ -18,9 +18,9 @@ def _bias(data, shape, device):
     return dtype and (torch.randn(shape, device=device) * 10).to(dtype)
 
 
-def _pair(data, a_shape, w_shape, block_size, device):
+def _pair(data, a_shape, w_shape, block_size, device, storages=scale_dtypes):
     seed_torch(data)
-    dtypes = data.draw(st.tuples(scale_dtypes, scale_dtypes), label="scale dtypes")
+    dtypes = data.draw(st.tuples(storages, storages), label="scale dtypes")
     return random_pair(a_shape, w_shape, device, block_size, dtypes)
 
 
@@ -33,19 +33,21 @@ def _multiply(data, function, a, w, block_size, **others):
     return out
 
 
-def check_gemm(data, m, n, k, block_size, device):
-    a, w = _pair(data, (m, k), (n, k), block_size, device)
+def check_gemm(data, m, n, k, block_size, device, exponents=False):
+    """With `exponents`, all scales are stored as exponent bytes, as in MXFP8."""
+    a, w = _pair(data, (m, k), (n, k), block_size, device, exponent_dtypes if exponents else scale_dtypes)
     bias = _bias(data, n, device)
     assert_product(_multiply(data, fp8blk.gemm, a, w, block_size, bias=bias), a.values, w.values, bias)
 
 
-def check_linear(data, m, n, k, block_size, device, as_planned=False):
+def check_linear(data, m, n, k, block_size, device, exponents=False, as_planned=False):
     """`as_planned` keeps to the tokens that the planner is asked about: 16 bits wide, in aligned rows."""
     seed_torch(data)
     dtype = data.draw(st.sampled_from((torch.bfloat16, torch.float16)) if as_planned else floats, label="x")
     x = (torch.randn(m, k, device=device) * torch.randn(m, 1, device=device).exp()).to(dtype)
-    w = random_operand(n, k, device=device, block_size=block_size, scale_dtype=data.draw(scale_dtypes))
-    bias, scale_format = _bias(data, n, device), data.draw(scale_formats)
+    scale_dtype = data.draw(exponent_dtypes if exponents else scale_dtypes, label="scale dtype")
+    w = random_operand(n, k, device=device, block_size=block_size, scale_dtype=scale_dtype)
+    bias, scale_format = _bias(data, n, device), "ue8m0" if exponents else data.draw(scale_formats)
     arguments = {"x": x, "w": w.codes, "w_scales": w.scales, "bias": bias}
     arguments = all_laid_out(data, arguments, but=["x"] if as_planned else [])
     out = guarded(fp8blk.linear, arguments | {"block_size": block_size, "scale_format": scale_format})

@@ -12,6 +12,7 @@ SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_healt
 
 floats = st.sampled_from(FLOATS)
 scale_dtypes = st.sampled_from((torch.float32, *SCALE_DTYPES))
+exponent_dtypes = st.sampled_from([dtype for dtype in SCALE_DTYPES if dtype not in FLOATS])
 scale_formats = st.sampled_from(("fp32", "pow2", "ue8m0"))
 scale_layouts = st.sampled_from(("tma", "column", "row"))
 strip_groups = st.sampled_from((128, 64, 32))

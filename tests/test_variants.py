@@ -43,15 +43,17 @@ def test_the_planner_chooses_every_compiled_variant():
     assert set(re.findall(r"sm90 variant (\d+)", " ".join(cases_by_path(H100)))) == compiled
 
 
-def check_path(cases, device):
+def check_path(path, cases, device):
+    exponents = "widening" in path
+
     @settings(SEEDED, max_examples=3, phases=[Phase.generate])
     @given(st.data(), st.sampled_from(cases))
     def check(data, case):
         with fp8blk.config(num_sms=case.num_sms):
             if case.op == "gemm":
-                check_gemm(data, *case[1:5], device)
+                check_gemm(data, *case[1:5], device, exponents)
             else:
-                check_linear(data, *case[1:5], device, as_planned=True)
+                check_linear(data, *case[1:5], device, exponents, as_planned=True)
 
     check()
 
@@ -64,7 +66,7 @@ def test_every_path_against_the_oracle(part):
     wrong = []
     for path, cases in paths:
         try:
-            check_path(cases, "cuda")
+            check_path(path, cases, "cuda")
         except AssertionError as error:  # go on: which paths fail together points to the cause
             wrong.append(f"{path}: {error}")
     assert not wrong, "\n".join(wrong)

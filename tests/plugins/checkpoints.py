@@ -8,6 +8,16 @@ import oracle
 MX = (1, 32)
 
 
+def compressed_tensors_config():
+    common = {"type": "float", "num_bits": 8, "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": common | {"strategy": "block", "block_structure": [128, 128], "dynamic": False},
+        "input_activations": common | {"strategy": "group", "group_size": 128, "dynamic": True},
+    }
+    return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"0": group}}
+
+
 def stored(n, k, block_size=(128, 128), scale_dtype=torch.float32):
     """Codes and scales. Every block has a scale of its own, so that one taken from a neighbour shows."""
     w = torch.randn(n, k) * torch.outer(torch.logspace(-1, 0, n), torch.logspace(-1, 0, k))

@@ -16,7 +16,7 @@ os.environ |= {
 
 import pytest
 import torch
-from checkpoints import MX, assert_linear, held_bytes, stored, tokens, values
+from checkpoints import MX, assert_linear, compressed_tensors_config, held_bytes, stored, tokens, values
 from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
@@ -33,6 +33,7 @@ from vllm.model_executor.layers.linear import (
     QKVParallelLinear,
     ReplicatedLinear,
 )
+from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptMxFp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
@@ -159,6 +160,13 @@ def test_block_linear_keeps_the_loaded_weight(config, n, k, block_size, scale_dt
     assert layer.weight.data_ptr() == address
     assert held_bytes(layer, layer.quant_method, kernel_of(layer)) < 1.05 * n * k
     assert layer(x[0, :0])[0].shape == (0, n)
+
+
+def test_a_compressed_tensors_layer(config):
+    recipe = get_quantization_config("compressed-tensors").from_config(compressed_tensors_config())
+    weight, x = stored(576, 256), tokens(5, 256)
+    layer = load(ReplicatedLinear(256, 576, bias=False, quant_config=recipe, prefix="proj"), [weight])
+    assert_linear(layer(x)[0], x, [weight], (128, 128), power_of_two=False)
 
 
 def test_block_linear_takes_quantized_input(config):

@@ -145,11 +145,19 @@ def weights_by_layer(model: Any, places: dict[str, Place]) -> dict[str, list[str
     return {layer: names for layer, names in layers.items() if names and all(places[n].shape for n in names)}
 
 
+def _is_linear_elsewhere(module: torch.nn.Module) -> bool:
+    """Routers are classes of their own in transformers, but linear layers in vLLM."""
+    weight = getattr(module, "weight", None)
+    return (
+        isinstance(weight, torch.Tensor) and weight.dim() == 2 and not isinstance(module, torch.nn.Embedding)
+    )
+
+
 def left_alone(model: Any, quantized: Iterable[str]) -> list[str]:
     """The layers that another loader would take for FP8 unless the config named them."""
     done = set(quantized)
     return [
         name
         for name, module in model.named_modules()
-        if name not in done and (isinstance(module, torch.nn.Linear) or name.endswith(".experts"))
+        if name not in done and (_is_linear_elsewhere(module) or name.endswith(".experts"))
     ]

@@ -87,13 +87,18 @@ def quantize(
     return q, _scales.to_layout(scales.reshape(*x.shape[:-1], scales.shape[1]), scale_layout)
 
 
+def encode_static(x: Tensor, scales: Tensor) -> Tensor:
+    """Codes under scales that were not found from x: large values saturate, and Inf becomes NaN."""
+    codes = (x.float() / scales).clamp_(-_LARGEST_CODE, _LARGEST_CODE)
+    return codes.masked_fill_(~x.isfinite(), math.nan).to(torch.float8_e4m3fn)
+
+
 def quantize_static(x: Tensor, group_size: int, input_scale: Tensor) -> tuple[Tensor, Tensor]:
     """Quantize a matrix with a given scale for the whole of it."""
     scale = input_scale.float().reshape(1, 1)
     q = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     for rows in row_pieces(x):
-        q[rows] = _to_codes(x[rows], scale)
-        q[rows].view(torch.uint8).masked_fill_(~x[rows].isfinite(), NAN_CODE)
+        q[rows] = encode_static(x[rows], scale)
     return q, scale.expand(_scales.activation_shape(x.shape, group_size, packed=False))
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 from .. import _expectations as expect
 from .. import _scales
 from .._functions import grouped_gemm, moe, quantize
+from .._reference.quantizers import encode_static
 from . import _expert_scales
-from ._layer import CODES, QuantizedLayer, frozen, quantize_for_storage, refusing_as
+from ._layer import QuantizedLayer, frozen, quantize_for_storage, refusing_as
 
 Activation = str | Callable[[Tensor], Tensor]
 
@@ -173,9 +174,8 @@ class Experts(QuantizedLayer):
         if static is None:
             return quantize(rows, self._block[1], scale_format=self.scale_format)
         scales = static.float()[experts.clamp(max=self.num_experts - 1), None]
-        largest = torch.finfo(CODES).max
-        codes = torch.where(rows.isfinite(), (rows.float() / scales).clamp(-largest, largest), torch.nan)
-        return codes.to(CODES), scales.expand(_scales.activation_shape(rows.shape, self._block[1], False))
+        shape = _scales.activation_shape(rows.shape, self._block[1], False)
+        return encode_static(rows, scales), scales.expand(shape)
 
     def extra_repr(self) -> str:
         return (

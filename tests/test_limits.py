@@ -13,9 +13,8 @@ MOST_EXPERTS = 8192
 
 
 @pytest.fixture(autouse=True)
-def native_kernels():
-    with fp8blk.config(backend="native"):
-        yield
+def return_gpu_memory():
+    yield
     torch.cuda.empty_cache()
 
 
@@ -71,9 +70,10 @@ def test_a_size_past_the_limit(op, what, arguments):
 def test_the_most_experts_and_one_more():
     expected = fp8blk.moe(*moe_arguments(3, 1))
     assert expected.all() and torch.equal(fp8blk.moe(*moe_arguments(3, MOST_EXPERTS)), expected)
-    assert_refused_at_once(
-        "moe", moe_arguments(3, MOST_EXPERTS + 1), "w13 has 8193 experts, expected at most 8192"
-    )
+    with fp8blk.config(backend="native"):
+        assert_refused_at_once(
+            "moe", moe_arguments(3, MOST_EXPERTS + 1), "w13 has 8193 experts, expected at most 8192"
+        )
 
 
 def test_the_longest_k():

@@ -4,7 +4,7 @@ from importlib import import_module
 
 from fp8blk._bench.contest import Case, Selection
 
-SUITES = ("gemm", "linear", "quantize", "cliffs", "layer", "host", "experts", "moe", "memory")
+SUITES = ("gemm", "linear", "quantize", "cliffs", "recipes", "layer", "host", "experts", "moe", "memory", "drop_in", "triton_backends")
 
 
 def cases_of(suite: str, selection: Selection) -> list[Case]:

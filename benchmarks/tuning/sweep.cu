@@ -108,7 +108,7 @@ std::istream& operator>>(std::istream& in, Case& c) {
   sm90::Plan& p = c.plan;
   in >> routing >> s.batches >> s.m >> s.n >> s.k >> s.block_n >> s.block_k >> c.quantize >> c.bystanders >>
       p.variant >> p.splits >> p.cluster_rows >> p.cluster_columns >> p.band >> p.stages >> p.clusters >>
-      p.single_tile >> p.prefetch_blocks >> p.stream_weights;
+      p.single_tile >> p.prefetch_blocks >> p.stream_weights >> p.quantizer_sms >> p.quantizer_starts_wide;
   s.routing = Routing(routing);
   return in;
 }
@@ -135,7 +135,7 @@ class Bench {
     cudaGraph_t graph;
     cudaGraphExec_t replay;
     CHECK(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
-    for (int i = calls; i-- > 0;) run(c, params(s, i % copies));
+    for (int i = calls; i-- > 0;) run(c, params(s, i % copies), /*last=*/i == 0);
     CHECK(cudaStreamEndCapture(stream_, &graph));
     CHECK(cudaGraphInstantiate(&replay, graph));
 
@@ -147,7 +147,7 @@ class Bench {
       CHECK(cudaGraphLaunch(replay, stream_));
       CHECK(cudaEventRecord(event, stream_));
     }
-    if (c.quantize) quantize(p);
+    if (c.quantize) quantize(p, /*last=*/true);
     const TileScheduler scheduler(s, c.plan.grid(), p.rows);
     compare_samples<<<kSamples, 32, 0, stream_>>>(p, scheduler, verdict_);
     scan_result<<<dim3(ceil_div(1024, s.batches), s.batches), 256, 0, stream_>>>(p, scheduler, verdict_);
@@ -196,12 +196,15 @@ class Bench {
             {reinterpret_cast<char*>(rows_), 0, 0, 4, Element::kInt32}};
   }
 
-  View tokens(const GemmShape& s) const { return {tokens_, 0, s.k * 2, 2, Element::kBFloat16}; }
+  // The last call's differ, so that a kernel that takes the codes of the call before it is caught.
+  View tokens(const GemmShape& s, bool last) const {
+    return {tokens_ + (last ? 256 : 0), 0, s.k * 2, 2, Element::kBFloat16};
+  }
 
-  void quantize(const GemmParams& p) const {
+  void quantize(const GemmParams& p, bool last) const {
     const GemmShape& s = p.shape;
     launch_quantize({{1, s.m, s.k, 1, s.block_k},
-                     tokens(s),
+                     tokens(s, last),
                      p.a,
                      p.a_scales,
                      ScaleFormat::kFloat32,
@@ -210,12 +213,15 @@ class Bench {
                     stream_);
   }
 
-  void run(const Case& c, GemmParams p) const {
+  void run(const Case& c, GemmParams p, bool last) const {
     if (c.bystanders) bystander<<<1, 32, 0, stream_>>>();
     if (sm90::kVariants[c.plan.variant].quantizes()) {
-      p.a = tokens(p.shape);
+      p.a = tokens(p.shape, last);
+    } else if (c.plan.quantizer_sms > 0) {
+      p.token_flags = reinterpret_cast<uint32_t*>(flags_);
+      sm90::launch_token_stream(tokens(p.shape, last), p, c.plan, 0, stream_);
     } else if (c.quantize) {
-      quantize(p);
+      quantize(p, last);
     }
     sm90::launch_gemm(p, c.plan, 0, stream_);
   }
@@ -226,6 +232,7 @@ class Bench {
   char* token_scales_ = normal_values<float>(kScaleValues, 6e-3, 1e-3);
   char* weight_scales_ = normal_values<float>(kScaleValues, 1e-3, 2e-4);
   char* out_ = normal_values<__nv_bfloat16>(kOutValues, 0, 1);
+  char* flags_ = normal_values<float>(kScaleValues, 0, 1);
   int* rows_;
   Verdict* verdict_;
   cudaStream_t stream_;

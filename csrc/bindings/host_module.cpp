@@ -5,6 +5,7 @@
 #include <array>
 
 #include "gemm/cost_model.h"
+#include "gemm/first_wave.h"
 
 namespace py = pybind11;
 using namespace fp8blk;
@@ -20,10 +21,10 @@ std::vector<std::array<int, 4>> scheduled_tiles(const GemmShape& shape, const Pl
                                                 std::vector<int> rows) {
   const TileScheduler scheduler(shape, plan.grid(),
                                 {reinterpret_cast<char*>(rows.data()), 0, 0, sizeof(int)});
-  const int span = ceil_div(shape.batches, 32);
+  const int batches = scheduler.batches(), span = ceil_div(batches, 32);
   std::vector<std::array<int, 4>> tiles;
-  for (int first = 0; first < shape.batches; first += span) {
-    const int64_t units = scheduler.count_units(first, least(first + span, shape.batches));
+  for (int first = 0; first < batches; first += span) {
+    const int64_t units = scheduler.count_units(first, least(first + span, batches));
     for (int64_t unit = 0; unit < units; ++unit) {
       for (int rank = 0; rank < plan.cluster_rows * plan.cluster_columns; ++rank) {
         tiles.push_back(std::bit_cast<std::array<int, 4>>(scheduler.locate(first, unit, rank)));
@@ -63,13 +64,16 @@ PYBIND11_MODULE(fp8blk_host, module) {
       .def_readonly("single_tile", &Plan::single_tile)
       .def_readonly("prefetch_blocks", &Plan::prefetch_blocks)
       .def_readonly("stream_weights", &Plan::stream_weights)
+      .def_readonly("quantizer_sms", &Plan::quantizer_sms)
+      .def_readonly("quantizer_starts_wide", &Plan::quantizer_starts_wide)
       .def("__repr__", describe)
       .def_property_readonly("shared_bytes", [](const Plan& plan) { return plan.layout().total; });
 
   py::class_<PlanRequest>(module, "Request")
       .def(py::init([](int m, int n, int k, int batches, Routing routing, std::optional<int> expected_m,
-                       std::array<int, 2> block, bool can_quantize, bool batch_invariant, int num_sms) {
-             return PlanRequest{{m, n, k, batches, block[0], block[1], routing},
+                       std::array<int, 2> block, bool can_quantize, bool batch_invariant, int num_sms,
+                       int listed_runs) {
+             return PlanRequest{{m, n, k, batches, block[0], block[1], routing, listed_runs},
                                 batches,
                                 expected_m.value_or(m),
                                 can_quantize,
@@ -78,13 +82,29 @@ PYBIND11_MODULE(fp8blk_host, module) {
            }),
            "m"_a, "n"_a, "k"_a, "batches"_a = 1, "routing"_a = Routing::kDense, "expected_m"_a = py::none(),
            "block_size"_a = std::array{128, 128}, "can_quantize"_a = false, "batch_invariant"_a = false,
-           "num_sms"_a = 0)
+           "num_sms"_a = 0, "listed_runs"_a = 0)
       .def("candidates", [](const PlanRequest& request) { return candidate_plans(request, kH100Capacity); })
       .def("choose", [](const PlanRequest& request) { return choose_plan(request, kH100Capacity); })
       .def("estimate", [](const PlanRequest& request,
                           const Plan& plan) { return estimate_microseconds(request, plan, kH100Capacity); })
-      .def("tiles", [](const PlanRequest& request, const Plan& plan, std::vector<int> rows) {
-        return scheduled_tiles(request.shape, plan, std::move(rows));
+      .def("tiles",
+           [](const PlanRequest& request, const Plan& plan, std::vector<int> rows) {
+             return scheduled_tiles(request.shape, plan, std::move(rows));
+           })
+      .def("first_tile",
+           [](const PlanRequest& request, const Plan& plan, int cluster, int rank) {
+             const Tile tile = FirstWave::covers(request.shape, plan)
+                                   ? FirstWave(request.shape, plan).tile(cluster, rank)
+                                   : TileScheduler(request.shape, plan.grid(), {})
+                                         .locate_dense(cluster, plan.splits > 1 ? 0 : rank);
+             return std::bit_cast<std::array<int, 4>>(tile);
+           })
+      .def("streamed_pieces", [](const PlanRequest& request, const Plan& plan) {
+        const TokenStream stream = plan.token_stream(request.shape);
+        std::vector<std::array<int, 3>> pieces;
+        for (int i = 0; i < stream.count(); ++i)
+          pieces.push_back({stream.at(i).row_piece, stream.at(i).block, stream.flag_of(stream.at(i))});
+        return pieces;
       });
 
   // For fitting: the constants as a flat list, and many estimates in one call.

@@ -23,11 +23,11 @@ struct LaunchShape {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
-};
 
-// A grid with no more threads than this is bound by latency, and gains more from sharing its SMs with
-// the GEMMs around it than from a large L1 cache.
-constexpr int64_t kSmallGridThreads = 1 << 17;
+  // Such a grid is bound by latency, and gains more from sharing its SMs with the GEMMs around it than from a
+  // large L1 cache.
+  bool is_small() const { return int64_t{grid.x} * grid.y * threads <= 1 << 17; }
+};
 
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, cudaStream_t stream,
@@ -40,7 +40,7 @@ void launch(void (*kernel)(Parameters...), const LaunchShape& shape, cudaStream_
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
-  if (int64_t{shape.grid.x} * shape.grid.y * shape.threads <= kSmallGridThreads) {
+  if (shape.is_small()) {
     attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
     attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }

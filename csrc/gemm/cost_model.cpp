@@ -10,6 +10,7 @@ namespace fp8blk::sm90 {
 namespace {
 
 constexpr double kMegabyte = 1e6, kValuesThatFillTheSms = 4e6;
+constexpr double kStreamedAtOnce = 16 * kPieceRows * kBlockK / kMegabyte;  // by an SM
 constexpr double kTeraflops = 1400, kBriefMicroseconds = 10;  // these only place a problem among the regimes
 
 double soft_maximum(std::initializer_list<double> values, double sharpness) {
@@ -44,6 +45,23 @@ double correction(const std::array<double, kTraits>& traits, const std::array<do
   for (int i = 0; i < kTraits * kRegimes; ++i)
     exponent += (c.corrections[i] - 1) * traits[i / kRegimes] * regimes[i % kRegimes];
   return std::exp(exponent);
+}
+
+// The product ends no sooner than its CTAs that wait for the quantizer's SMs, nor than its last tokens allow.
+double beside_token_stream(double product, double units, const GemmShape& shape, const Plan& plan,
+                           const Capacity& capacity, const CostConstants& c) {
+  const double all = double(shape.m) * shape.k / kMegabyte;
+  const double wide = plan.quantizer_starts_wide ? std::min(all, capacity.clusters[1] * kStreamedAtOnce) : 0;
+  const double values = all - wide + 1e-6;
+  const double quantizer = soft_maximum(
+      {values / (c.streaming_rate * plan.quantizer_sms), values / c.quantizer_rate}, c.total_sharpness);
+  const double waves = std::ceil(units / plan.clusters), wave = product / waves;
+  const int prompt_clusters = (capacity.clusters[1] - plan.quantizer_sms) / plan.cluster_size();
+  const double late_waves =
+      prompt_clusters >= plan.clusters ? 0 : std::ceil((units - prompt_clusters) / plan.clusters);
+  const double first_band = std::min(plan.token_stream(shape).band_rows() / double(shape.m), 1.0);
+  return c.streaming_start + wide / c.wide_start_rate + c.streaming_drag * values / c.quantizer_rate +
+         std::max({product, quantizer + late_waves * wave, quantizer * first_band + product - wave});
 }
 
 }  // namespace
@@ -95,7 +113,9 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
              c.split_per_megabyte * token_rows * variant.weights * 4 / kMegabyte * (1 - 1.0 / plan.splits);
   }
   const double start = (plan.cluster_size() > 1 ? c.cluster_start : 0);
-  const double quantizer = request.can_quantize && !variant.quantizes() ? c.quantizer_launch : 0;
+  const bool quantizer_first = request.can_quantize && !variant.quantizes() && plan.quantizer_sms == 0;
+  const double quantizer =
+      quantizer_first ? c.quantizer_launch + rows * shape.k / kMegabyte / c.quantizer_rate : 0;
   const double total =
       soft_maximum({c.chain_start[overlaps] + chain, c.stream_start[overlaps] + stream}, c.total_sharpness);
 
@@ -104,7 +124,7 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
                brief = kBriefMicroseconds / (kBriefMicroseconds + stream + arithmetic);
   const double spare_sms = 1 - ctas / sms, rereads = 1 - 1 / cover.units;
   // A large quantizer's CTAs leave the SMs one by one, and half-SM CTAs then pile up on the first to be free.
-  const double quantizer_size = quantizer > 0 ? std::min(rows * shape.k / kValuesThatFillTheSms, 1.0) : 0;
+  const double quantizer_size = quantizer_first ? std::min(rows * shape.k / kValuesThatFillTheSms, 1.0) : 0;
   const double factor = correction(
       {double(half_sm), double(plan.splits > 1), double(plan.cluster_rows > 1),
        double(plan.cluster_columns > 1), spare_sms, half_sm * spare_sms,
@@ -112,7 +132,9 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
        half_sm * quantizer_size},
       {streaming * brief, streaming * (1 - brief), (1 - streaming) * brief, (1 - streaming) * (1 - brief)},
       c);
-  return quantizer + (start + total) * factor;
+  const double product = (start + total) * factor;
+  return plan.quantizer_sms > 0 ? beside_token_stream(product, units, shape, plan, capacity, c)
+                                : quantizer + product;
 }
 
 }  // namespace fp8blk::sm90

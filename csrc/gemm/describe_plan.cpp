@@ -11,6 +11,7 @@ std::string describe(const Plan& plan) {
        << variant.weights << " weights";
   if (variant.swapped()) text << ", operands swapped";
   if (variant.quantizes()) text << ", quantizing inside";
+  if (plan.quantizer_sms > 0) text << ", beside a quantizer on " << plan.quantizer_sms << " SMs";
   if (plan.splits > 1) text << ", K split in " << plan.splits;
   if (plan.cluster_size() > plan.splits)
     text << ", multicast over " << plan.cluster_rows << " x " << plan.cluster_columns;

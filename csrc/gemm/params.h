@@ -26,6 +26,10 @@ struct GemmShape {
   int listed_runs = 0;
 
   FP8BLK_HOST_DEVICE int k_blocks() const { return ceil_div(k, kBlockK); }
+  // Whether each weight row has one scale, which then multiplies its finished sums.
+  FP8BLK_HOST_DEVICE bool scales_columns() const {
+    return block_k >= k && k > kBlockK && block_n < n && block_n % 128 != 0;
+  }
   bool operator==(const GemmShape&) const = default;
 };
 
@@ -39,6 +43,7 @@ struct GemmParams {
   View out;       // dense rows, aligned as far as n allows
   View rows;      // int32, unless routing is dense
   ScaleFormat scale_format = ScaleFormat::kFloat32;  // for when the kernel quantizes
+  uint32_t* token_flags = nullptr;  // when `a` is made while the kernel runs (token_stream.h)
 };
 
 }  // namespace fp8blk

@@ -7,17 +7,22 @@
 namespace fp8blk::sm90 {
 namespace {
 
-constexpr int kMaxBandRows = 4096;
+constexpr int kMaxBandRows = 4096, kSquareBandRows = 2048;
+constexpr int kMaxPieces = 1 << 30;
+
+// Whether the quantizing variants and the streaming quantizer can make the tokens.
+bool has_plain_tokens(const PlanRequest& request) {
+  return request.can_quantize && request.shape.batches == 1 && request.shape.block_k == kBlockK;
+}
 
 bool serves(const Variant& variant, const PlanRequest& request) {
   const GemmShape& shape = request.shape;
   const bool fine_groups = shape.block_k % kBlockK != 0 && shape.block_k < shape.k;
-  if (variant.kind == Kind::kRowScales && (shape.block_n % kSlabRows == 0 || shape.block_n >= shape.n))
-    return false;
+  const bool any_tile = shape.block_n >= shape.n || shape.scales_columns();
+  if (variant.kind == Kind::kRowScales && (shape.block_n % kSlabRows == 0 || any_tile)) return false;
   if ((variant.parts() > 1) != fine_groups) return false;
-  const bool fusable = request.can_quantize && shape.batches == 1 && shape.block_k == kBlockK;
-  if (variant.quantizes() && (!fusable || shape.m > variant.tokens)) return false;
-  return shape.block_n >= shape.n || shape.block_n % variant.weights_per_scale() == 0;
+  if (variant.quantizes() && (!has_plain_tokens(request) || shape.m > variant.tokens)) return false;
+  return any_tile || shape.block_n % variant.weights_per_scale() == 0;
 }
 
 // The most units that any routing can give.
@@ -50,7 +55,9 @@ bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, 
   const int unit_rows = variant.tokens * plan.cluster_rows;
   // The smaller operand stays in L2 while the other passes once.
   const bool weights_stay = shape.n < request.expected_m && int64_t{shape.n} * shape.k <= kPrefetchBytes;
-  plan.band = weights_stay ? 1 : ceil_div(std::min(shape.m, kMaxBandRows), unit_rows);
+  // Where the tokens cannot stay either, a wave of tiles reads least when it is square.
+  const int band_rows = clamped<int64_t>(kPrefetchBytes / shape.k, kSquareBandRows, kMaxBandRows);
+  plan.band = weights_stay ? 1 : ceil_div(ceil_div(shape.m, ceil_div(shape.m, band_rows)), unit_rows);
   plan.stream_weights = request.expected_m <= unit_rows || plan.single_tile;
   if (shape.routing == Routing::kDense) {
     const int64_t readers =
@@ -62,6 +69,26 @@ bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, 
   return true;
 }
 
+// Adds the plan with the streaming quantizer beside it. Its SMs are at best those that would have idled in
+// the last wave: they start last, and so have a tile less.
+void add_streaming(std::vector<Plan>& plans, Plan plan, const PlanRequest& request,
+                   const Capacity& capacity) {
+  const GemmShape& shape = request.shape;
+  if (!has_plain_tokens(request) || request.num_sms > 0 || kVariants[plan.variant].tokens < 128) return;
+  if (plan.cluster_size() > 2 || plan.splits > 1 || shape.m <= 256) return;
+  if (plan.token_stream(shape).count() > kMaxPieces) return;
+  const int sms = capacity.clusters[1];
+  const int last_wave = ((most_units(shape, plan.grid()) - 1) % plan.clusters + 1) * plan.cluster_size();
+  const int idle = clamped(sms - last_wave, sms / 8, sms / 2) & ~1, quarter = sms / 4 & ~1;
+  for (const int count : {idle, quarter}) {
+    for (const bool wide : {false, true}) {
+      plan.quantizer_sms = count, plan.quantizer_starts_wide = wide;
+      if (count > 0) plans.push_back(plan);
+    }
+    if (std::abs(idle - quarter) < 8) break;
+  }
+}
+
 }  // namespace
 
 std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& capacity) {
@@ -69,7 +96,10 @@ std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& ca
   const bool may_split = shape.routing == Routing::kDense && !request.batch_invariant;
   std::vector<Plan> plans;
   const auto consider = [&](Plan plan) {
-    if (complete(plan, request, capacity, kWholeSmBytes)) plans.push_back(plan);
+    if (complete(plan, request, capacity, kWholeSmBytes)) {
+      plans.push_back(plan);
+      add_streaming(plans, plan, request, capacity);
+    }
     if (kVariants[plan.variant].can_share_sm() && complete(plan, request, capacity, kHalfSmBytes))
       plans.push_back(plan);
   };

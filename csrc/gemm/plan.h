@@ -6,6 +6,7 @@
 
 #include "gemm/sm90_variants.h"
 #include "gemm/tile_scheduler.h"
+#include "gemm/token_stream.h"
 
 namespace fp8blk::sm90 {
 
@@ -21,6 +22,9 @@ struct Plan {
   bool single_tile = false;     // no CTA gets a second tile
   int prefetch_blocks = 0;      // K blocks of weights that a CTA pulls into L2 while the previous kernel runs
   bool stream_weights = false;  // each weight is read once: L2 should drop it first
+  int quantizer_sms = 0;        // unless 0, the streaming quantizer runs on these beside the first tiles
+  bool quantizer_starts_wide =
+      false;  // and makes its first pieces on all SMs, while the GEMM could not start
 
   constexpr int cluster_size() const { return splits * cluster_rows * cluster_columns; }
   constexpr SharedLayout layout() const {
@@ -28,6 +32,14 @@ struct Plan {
   }
   constexpr TileGrid grid() const {
     return {kVariants[variant].tokens, kVariants[variant].weights, cluster_rows, cluster_columns, band};
+  }
+  constexpr int units_across(const GemmShape& shape) const {
+    return ceil_div(shape.n, kVariants[variant].weights * cluster_columns);
+  }
+  // Its bands are as many of the GEMM's as the first wave of tiles reaches.
+  TokenStream token_stream(const GemmShape& shape) const {
+    const int units_down = round_up(ceil_div(clusters, units_across(shape)), band);
+    return {shape, units_down * cluster_rows * kVariants[variant].tokens};
   }
 };
 

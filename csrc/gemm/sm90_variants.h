@@ -52,10 +52,8 @@ struct Variant {
   constexpr int weight_scale_slots() const { return std::bit_ceil(unsigned(weight_scales())); }
   constexpr int chunk_blocks() const { return (tokens >= 128 || kind >= Kind::kRowScales ? 4 : 8) / parts(); }
   constexpr int chunk_floats() const {
-    return round_up(chunk_blocks() * parts() * (tokens + weight_scale_slots()), 4);
+    return round_up(chunk_blocks() * parts() * (tokens + weight_scale_slots()), 32);  // as TMA aligns
   }
-  // The padding keeps a warp's stores in different banks.
-  constexpr int outbox_pitch() const { return weights + (swapped() ? 4 : 8); }
   constexpr int token_bytes() const { return tokens * kBlockK * (quantizes() ? 2 : 1); }
   constexpr int code_bytes() const { return token_bytes() + weights * kBlockK; }
   constexpr int staging_bytes() const { return tokens * weights * 2; }
@@ -97,30 +95,31 @@ constexpr Variant kVariants[] = {
 
 constexpr int kVariantCount = sizeof(kVariants) / sizeof(Variant);
 
-constexpr int kMaxOwnMailBytes = 20 * 1024;
+constexpr int kMaxOwnInboxBytes = 34 * 1024;
 
-// The outbox and the inbox of a CTA that shares its tile's K.
-constexpr int mail_bytes(const Variant& variant) {
-  return 2 * variant.tokens * variant.outbox_pitch() * 4 + kMaxCluster * 16;
+// A CTA that shares its tile's K gets its share of the tile's 16 x 8 fragments from every CTA.
+constexpr int inbox_bytes(const Variant& variant, int splits) {
+  return round_up(variant.tokens * variant.weights / 128, splits) * 128 * 4;
 }
 
 // Byte offsets from the first stage, which follows the control block.
 struct SharedLayout {
-  int staging;  // the output on its way out, or the mail; 0 when it reuses the stages
-  int scales, made_scales, bias;
+  int staging;  // the output on its way out, or the inbox; 0 when it reuses the stages
+  int scales, made_scales, columns;
   int total;  // with the control block
 };
 
-// A CTA with a single tile is done with its stages by the epilogue. Reusing them for mail costs a
-// cluster-wide barrier, so small mail gets its own room.
+// A CTA with a single tile is done with its stages by the epilogue. Reusing them for an inbox costs a
+// cluster-wide barrier, so a small one gets its own room.
 constexpr SharedLayout shared_layout(const Variant& variant, int stages, int splits, bool single_tile) {
   const int codes = stages * variant.code_bytes();
-  const int staged = splits > 1 ? mail_bytes(variant) : variant.staging_bytes();
-  const int staging = single_tile && (splits == 1 || staged > kMaxOwnMailBytes) ? 0 : codes;
+  const int staged = splits > 1 ? inbox_bytes(variant, splits) : variant.staging_bytes();
+  const int staging = single_tile && (splits == 1 || staged > kMaxOwnInboxBytes) ? 0 : codes;
   const int scales = greatest(codes, staging + staged);
   const int made_scales = scales + kChunkSlots * variant.chunk_floats() * 4;
-  const int bias = made_scales + (variant.quantizes() ? stages * variant.tokens * 4 : 0);
-  return {staging, scales, made_scales, bias, kControlBytes + bias + kTileSlots * variant.weights * 4};
+  const int columns = made_scales + (variant.quantizes() ? stages * variant.tokens * 4 : 0);
+  return {staging, scales, made_scales, columns,
+          kControlBytes + columns + kTileSlots * 2 * variant.weights * 4};
 }
 
 }  // namespace fp8blk::sm90

@@ -42,7 +42,8 @@ class TileScheduler {
         routing_(shape.routing),
         unit_rows_(grid.tile_rows * grid.cluster_rows),
         units_in_band_(grid.band * units_across_),
-        band_(grid.band) {}
+        band_(grid.band),
+        units_in_weight_(clamped<int64_t>(units_in({0, m_}), 1, INT32_MAX)) {}
 
   // A batch is a run of rows that meet one weight. What comes from GPU memory is unchecked, so it is clamped.
   FP8BLK_HOST_DEVICE int batches() const { return listed_runs_ > 0 ? read(0, listed_runs_) : weights_; }
@@ -76,13 +77,13 @@ class TileScheduler {
       index -= units_in(rows);
       rows = rows_of(++batch);
     }
-    const unsigned unit = index, band_top = units_in_band_.divide(unit) * grid_.band,
-                   within = unit - band_top * units_across_;
-    const unsigned height = least<unsigned>(grid_.band, units_down(rows) - band_top);
-    const unsigned column = height == unsigned(grid_.band) ? band_.divide(within) : within / height;
-    const int down = (band_top + within - column * height) * grid_.cluster_rows + rank_down(rank);
-    const int across = column * grid_.cluster_columns + rank_across(rank);
-    return {weight_of(batch), rows.begin + down * grid_.tile_rows, rows.end, across * grid_.tile_columns};
+    return tile_in(weight_of(batch), rows, index, rank);
+  }
+
+  // The same for a dense product, in a few instructions. `index` is under 2^31.
+  FP8BLK_HOST_DEVICE Tile locate_dense(unsigned index, int rank) const {
+    const unsigned weight = units_in_weight_.divide(index);
+    return tile_in(weight, {0, m_}, index - weight * units_down({0, m_}) * units_across_, rank);
   }
 
   // A cluster's sides are 1 or 2.
@@ -90,6 +91,16 @@ class TileScheduler {
   FP8BLK_HOST_DEVICE int rank_across(int rank) const { return rank >> (grid_.cluster_rows - 1); }
 
  private:
+  FP8BLK_HOST_DEVICE Tile tile_in(int weight, RowRange rows, unsigned unit, int rank) const {
+    const unsigned band_top = units_in_band_.divide(unit) * grid_.band,
+                   within = unit - band_top * units_across_;
+    const unsigned height = least<unsigned>(grid_.band, units_down(rows) - band_top);
+    const unsigned column = height == unsigned(grid_.band) ? band_.divide(within) : within / height;
+    const int down = (band_top + within - column * height) * grid_.cluster_rows + rank_down(rank);
+    const int across = column * grid_.cluster_columns + rank_across(rank);
+    return {weight, rows.begin + down * grid_.tile_rows, rows.end, across * grid_.tile_columns};
+  }
+
   FP8BLK_HOST_DEVICE int read(int64_t index, int most) const {
     return clamped(*reinterpret_cast<const int*>(rows_ + index * rows_stride_), 0, most);
   }
@@ -108,10 +119,10 @@ class TileScheduler {
   int m_, weights_, listed_runs_;
   int units_across_;
   Routing routing_;
-  Divisor unit_rows_, units_in_band_, band_;  // a CTA's first tile is on the critical path
+  Divisor unit_rows_, units_in_band_, band_, units_in_weight_;  // a CTA's first tile is on the critical path
 };
 
-struct BlockRange {
+struct alignas(8) BlockRange {
   int begin, end;
 };
 

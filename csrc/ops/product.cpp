@@ -6,6 +6,7 @@
 #include "gemm/sm90/cutlass_gemm.h"
 #include "gemm/sm90/gemm.h"
 #include "ops/product_sm100.h"
+#include "ops/product_widened.h"
 #include "quantize/quantize.h"
 
 namespace fp8blk::ops {
@@ -99,18 +100,21 @@ void Product::expect(int64_t batches, int64_t rows) {
   expected_m_ = clamped<int64_t>(rows, 1, params.shape.m);
 }
 
-sm90::Plan Product::plan(bool can_quantize) const {
+sm90::Plan Product::plan() const {
   call_.stream();  // makes the device current
-  return remembered_plan({params.shape, expected_batches_, expected_m_, can_quantize,
+  return remembered_plan({params.shape, expected_batches_, expected_m_, can_quantize_,
                           options_.batch_invariant, options_.num_sms},
                          call_.device());
 }
 
-bool Product::quantizes(const View& x) const {
-  if (call_.architecture() != 90) return false;
-  return options_.backend != Backend::kCutlass && bytes_of(x.element) == 2 && x.has_aligned_rows(2) &&
-         (params.shape.m == 1 || x.row_stride >= 2 * int64_t{params.shape.k}) &&
-         sm90::kVariants[plan(true).variant].quantizes();
+bool Product::quantizes(const View& x) {
+  if (call_.architecture() != 90 || options_.backend == Backend::kCutlass) return false;
+  if (sm90::widened::serves(params)) return true;
+  can_quantize_ = bytes_of(x.element) == 2 && x.has_aligned_rows(2) &&
+                  (params.shape.m == 1 || x.row_stride >= 2 * int64_t{params.shape.k});
+  if (!can_quantize_) return false;
+  const sm90::Plan chosen = plan();
+  return sm90::kVariants[chosen.variant].quantizes() || chosen.quantizer_sms > 0;
 }
 
 void Product::run() {
@@ -120,7 +124,20 @@ void Product::run() {
     return launch_add_bias(batches, shape.m, shape.n, {}, params.bias, params.out, call_.stream());
   if (call_.architecture() == 100) return run_on_sm100(call_, params, expected_m_, options_);
   if (options_.backend == Backend::kCutlass) return run_cutlass();
-  sm90::launch_gemm(params, plan(params.a.element != Element::kCode), call_.device(), call_.stream());
+  if (sm90::widened::serves(params)) return run_widened(call_, params, options_);
+  const sm90::Plan chosen = plan();
+  if (chosen.quantizer_sms > 0) start_token_stream(chosen);
+  sm90::launch_gemm(params, chosen, call_.device(), call_.stream());
+}
+
+void Product::start_token_stream(const sm90::Plan& plan) {
+  const GemmShape& shape = params.shape;
+  const View x = params.a;
+  params.a = call_.temporary(shape.m, shape.k, Element::kCode);
+  params.a_scales = call_.temporary_scales(shape.m, shape.k_blocks());
+  params.token_flags =
+      reinterpret_cast<uint32_t*>(call_.temporary(1, plan.token_stream(shape).count(), Element::kInt32).data);
+  sm90::launch_token_stream(x, params, plan, call_.device(), call_.stream());
 }
 
 // The stock kernel takes one layout of fp32 scales and gives fp32 sums, so this path makes copies.

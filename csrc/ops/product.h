@@ -28,18 +28,21 @@ class Product {
   // For expert products: how many weights are likely to get rows, and how many each.
   void expect(int64_t batches, int64_t rows);
 
-  // Whether to hand over these unquantized tokens as `a`, for the kernel to quantize.
-  bool quantizes(const View& x) const;
+  // Whether to hand over these unquantized tokens as `a`, for `run` to quantize inside or beside the GEMM.
+  // Either way `run` then takes the plan that was chosen with the quantizer in mind.
+  bool quantizes(const View& x);
 
   void run();
 
  private:
-  sm90::Plan plan(bool can_quantize) const;
+  sm90::Plan plan() const;
+  void start_token_stream(const sm90::Plan& plan);
   void run_cutlass();
 
   Call& call_;
   Options options_;
   int expected_batches_, expected_m_;
+  bool can_quantize_ = false;
 };
 
 }  // namespace fp8blk::ops

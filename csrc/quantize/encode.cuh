@@ -43,6 +43,14 @@ __device__ __forceinline__ uint32_t encode_pair(float low, float high) {
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
 }
 
+__device__ __forceinline__ uint4 round_to_codes(const Strip& values) {
+  const auto word = [&](int i) {
+    return __byte_perm(encode_pair(values[i], values[i + 1]), encode_pair(values[i + 2], values[i + 3]),
+                       0x5410);
+  };
+  return {word(0), word(4), word(8), word(12)};
+}
+
 // The codes of values / scale, for a scale that came from scale_for(). Overwrites `values`.
 template <bool kTinyScales>
 __device__ __forceinline__ uint4 encode_strip(Strip& values, float scale) {
@@ -60,11 +68,7 @@ __device__ __forceinline__ uint4 encode_strip(Strip& values, float scale) {
     const float estimate = __fmul_rn(value, reciprocal);
     value = __fmaf_rn(-__fmaf_rn(estimate, scale, -value), reciprocal, estimate);
   }
-  const auto word = [&](int i) {
-    return __byte_perm(encode_pair(values[i], values[i + 1]), encode_pair(values[i + 2], values[i + 3]),
-                       0x5410);
-  };
-  return {word(0), word(4), word(8), word(12)};
+  return round_to_codes(values);
 }
 
 struct QuantizedStrip {

@@ -1,5 +1,6 @@
 // Plain quantization: a thread for each strip when groups are the usual ones or the scale is given, and a CTA
 // for each block otherwise.
+#include "quantize/encode_short.cuh"
 #include "quantize/strip_grid.cuh"
 
 namespace fp8blk {
@@ -15,6 +16,21 @@ __global__ void __launch_bounds__(kStripThreads, kRegular ? 8 : 4)
     Strip values;
     source.load().widen(values);
     store_strip<kRegular>(params, place, quantize_strip<kRegular>(params, values));
+  });
+}
+
+// The usual case of all. A few CTAs that start early would all go to the SMs that the running GEMM leaves
+// idle, and take turns there; kSpread lets only four onto an SM, by claiming 16 of its 64 barriers.
+template <Element kElement, bool kSpread>
+__global__ void __launch_bounds__(kStripThreads, 8)
+    quantize_short_strips(const __grid_constant__ QuantizeParams params, int strips) {
+  if (kSpread && strips < 0) asm volatile("bar.sync 15;");
+  const auto rows_of = [&](int64_t) { return params.shape.rows; };
+  for_each_strip<true>(params.shape.batches, strips, rows_of, [&](const StripPlace& place) {
+    const StripSource<kElement, true> source(params.x, place, params.shape.columns);
+    const StripTarget target(params, place);
+    begin_quantizing(params);
+    target.store(params, quantize_short_strip(source.load(), params.format));
   });
 }
 
@@ -234,7 +250,7 @@ bool launch_held_blocks(QuantizeParams params, cudaStream_t stream) {
     return false;
   }
   // A few blocks are bound by latency, and many by the loads in flight.
-  const bool few = shape.batches * down * shape.groups() * strips <= kSmallGridThreads;
+  const bool few = shape.batches * down * shape.groups() * strips <= 1 << 17;
   int held = 1;
   while (held < kMostHeldStrips && strips > held * (few ? most_threads / 2 : 256)) held *= 2;
   with_float_type(params.x.element, [&](auto element) {
@@ -255,8 +271,14 @@ void launch_quantize(const QuantizeParams& params, cudaStream_t stream) {
   if (shape.suits_strips()) {
     return with_float_type(params.x.element, [&](auto element) {
       constexpr Element kElement = decltype(element)::value;
-      launch(is_regular(params) ? quantize_strips<kElement, true> : quantize_strips<kElement, false>,
-             strip_launch_shape(params), stream, params, strips_in_row(params));
+      const LaunchShape grid = strip_launch_shape(params);
+      auto kernel = is_regular(params) ? quantize_strips<kElement, true> : quantize_strips<kElement, false>;
+      if constexpr (kElement != Element::kFloat32) {
+        if (is_regular(params) && shape.block_columns == kBlockK && params.eps == kDefaultEps)
+          kernel = grid.is_small() ? quantize_short_strips<kElement, true>
+                                   : quantize_short_strips<kElement, false>;
+      }
+      launch(kernel, grid, stream, params, strips_in_row(params));
     });
   }
   if (launch_held_blocks(params, stream) || launch_whole_matrices(params, stream)) return;

@@ -64,17 +64,47 @@ __device__ __forceinline__ void store_codes(const QuantizeParams& params, const 
   }
 }
 
+// Where a strip's codes and scale go, found apart from the store so that it can be worked out before the
+// wait.
+class StripTarget {
+ public:
+  __device__ __forceinline__ StripTarget(const QuantizeParams& params, const StripPlace& place)
+      : codes_(params.codes.row(place.batch, place.row) + place.column),
+        count_(place.in_matrix ? int(params.shape.columns) - place.column : 0) {
+    const int group_size = params.shape.block_columns;
+    const unsigned group = place.column >> (31 - __clz(group_size));
+    scale_ = params.scales.row(place.batch, place.row) + params.scales.scale_offset(group);
+    has_scale_ = place.in_matrix && (place.column & (group_size - 1)) == 0;
+    asm volatile("" : "+l"(codes_), "+l"(scale_));
+    __builtin_assume(__isGlobal(codes_) && __isGlobal(scale_));
+  }
+
+  template <bool kRegular = true>
+  __device__ __forceinline__ void store(const QuantizeParams& params, const QuantizedStrip& strip) const {
+    if (count_ >= kStrip && (kRegular || reinterpret_cast<uintptr_t>(codes_) % 16 == 0)) {
+      *reinterpret_cast<uint4*>(codes_) = strip.codes;
+    } else if constexpr (!kRegular) {
+      uint4 rest = strip.codes;
+#pragma unroll 1
+      for (int i = 0; i < min(count_, kStrip); ++i) {
+        codes_[i] = rest.x;
+        rest = {__funnelshift_r(rest.x, rest.y, 8), __funnelshift_r(rest.y, rest.z, 8),
+                __funnelshift_r(rest.z, rest.w, 8), rest.w >> 8};
+      }
+    }
+    if (has_scale_) store_scale(scale_, params.scales.element, count_ > 0 ? strip.scale : 0.0f);
+  }
+
+ private:
+  char *codes_, *scale_;
+  int count_;
+  bool has_scale_;
+};
+
 template <bool kRegular = false>
 __device__ __forceinline__ void store_strip(const QuantizeParams& params, const StripPlace& place,
                                             const QuantizedStrip& strip) {
-  if (!place.in_matrix) return;
-  store_codes<kRegular>(params, place, strip.codes);
-  const int count = int(params.shape.columns) - place.column, group_size = params.shape.block_columns;
-  if ((place.column & (group_size - 1)) == 0) {
-    const unsigned group = place.column >> (31 - __clz(group_size));
-    store_scale(params.scales.row(place.batch, place.row) + params.scales.scale_offset(group),
-                params.scales.element, count > 0 ? strip.scale : 0.0f);
-  }
+  StripTarget(params, place).store<kRegular>(params, strip);
 }
 
 // Calls `f(place)` for this thread's strips, always with whole warps. `rows_of(batch)` counts a batch's rows.

@@ -15,6 +15,8 @@ const Capacity& capacity_of(int) { refuse(); }
 
 void launch_gemm(const GemmParams&, const Plan&, int, cudaStream_t) { refuse(); }
 
+void launch_token_stream(const View&, const GemmParams&, const Plan&, int, cudaStream_t) { refuse(); }
+
 void launch_cutlass_gemm(const CutlassGemmParams&, cudaStream_t) { refuse(); }
 
 }  // namespace fp8blk::sm90

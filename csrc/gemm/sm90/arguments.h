@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "gemm/plan.h"
+#include "gemm/first_wave.h"
 
 namespace fp8blk::sm90 {
 
@@ -19,20 +19,23 @@ struct ScaleGroups {
 };
 
 struct Arguments {
-  CUtensorMap a_map, w_map, out_map;
-  GemmParams params;
+  CUtensorMap a_map, w_map, out_map, a_scales_map;
+  // What the first loads need lies together, in few lines of the constant cache.
+  BlockRange blocks[kMaxCluster];  // for each CTA of a cluster
+  FirstWave first_wave;
+  uint64_t weight_hint;           // for L2
+  int token_bytes, weight_bytes;  // what TMA brings into a stage
+  bool has_first_wave, has_cluster, has_out_map, has_a_scales_map;
+  bool has_scale_columns;  // a_scales are fp32 in dense columns: one for each promotion, or a single one
+  bool scales_columns, has_columns;  // the second with a bias too
   Plan plan;
-  TileScheduler scheduler;
   SharedLayout layout;
-  int split_points[kMaxCluster + 1];  // the first K block of each CTA that shares a tile
-  int token_bytes, weight_bytes;      // what TMA brings into a stage
   ScaleGroups groups;
-  Divisor block_n;
-  int quads_in_share;  // of a split tile
+  Divisor block_n, splits;
+  GemmParams params;
+  TileScheduler scheduler;
+  TokenStream stream;
   int out_box_rows;
-  bool has_out_map;
-  // a_scales are fp32 in dense columns: one for each promotion, or a single one.
-  bool has_scale_columns, has_aligned_scale_columns;
 };
 
 using Kernel = void (*)(Arguments);

@@ -12,12 +12,15 @@ using Barrier = cutlass::arch::ClusterTransactionBarrier;
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 
 // Sleeps until the phase ends. CUTLASS's wait spins, which takes issue slots from the math warps.
-__device__ __forceinline__ void wait(const Barrier& barrier, uint32_t phase) {
+__device__ __forceinline__ void wait(uint32_t barrier_address, uint32_t phase) {
   asm volatile(
       "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000; @!done "
-      "bra AGAIN; }" ::"r"(cute::cast_smem_ptr_to_uint(&barrier)),
+      "bra AGAIN; }" ::"r"(barrier_address),
       "r"(phase)
       : "memory");
+}
+__device__ __forceinline__ void wait(const Barrier& barrier, uint32_t phase) {
+  wait(cute::cast_smem_ptr_to_uint(&barrier), phase);
 }
 
 // A place in a ring of buffers. `phase` flips with each lap.
@@ -34,14 +37,17 @@ struct Cursor {
 };
 
 // One arrival for the warp, after all that its lanes have done so far.
-__device__ __forceinline__ void warp_arrive(const Barrier& barrier) {
+__device__ __forceinline__ void warp_arrive(uint32_t barrier_address) {
   __syncwarp();
   // Predicated: after a branch, ptxas may no longer see that the warp is converged, and keep wgmma's
   // descriptors out of the uniform registers.
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-                   cute::cast_smem_ptr_to_uint(&barrier)),
+                   barrier_address),
                "r"(lane_index())
                : "memory");
+}
+__device__ __forceinline__ void warp_arrive(const Barrier& barrier) {
+  warp_arrive(cute::cast_smem_ptr_to_uint(&barrier));
 }
 
 }  // namespace fp8blk::sm90

@@ -14,29 +14,78 @@ __device__ __forceinline__ int2 token_and_weight(int mma_row, int mma_column, in
   return T::kSwapped ? int2{column, row} : int2{row, column};
 }
 
+// What is done to each column of a finished tile. Either may be missing.
 template <class T>
-__device__ __forceinline__ void add_bias(float* fragment, const float* bias, int mma_row, int mma_column) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) fragment[i] += bias[token_and_weight<T>(mma_row, mma_column, i).y];
-}
+struct Columns {
+  const float *scales = nullptr, *bias = nullptr;
 
-// Results in fp32 go straight from the registers.
-template <class T>
-__device__ __forceinline__ void store_floats(const Arguments& args, const Tile& tile,
-                                             const Accumulator<T>& sum, int warp) {
-  const View& out = args.params.out;
-  char* origin = out.at(token_batch(args, tile), tile.row, tile.column);
-  const int rows = tile.row_end - tile.row, columns = args.params.shape.n - tile.column;
+  __device__ __forceinline__ void scale(float* fragment, int mma_row, int mma_column) const {
 #pragma unroll
-  for (int slab = 0; slab < T::kSlabs; ++slab) {
+    for (int i = 0; i < 4; ++i)
+      fragment[i] = __fmul_rn(fragment[i], scales[token_and_weight<T>(mma_row, mma_column, i).y]);
+  }
+  __device__ __forceinline__ void add_bias(float* fragment, int mma_row, int mma_column) const {
 #pragma unroll
-    for (int i = 0; i < 4 * T::kFragments; ++i) {
-      const auto [token, weight] = token_and_weight<T>(T::mma_row(warp, slab), i / 4 * 8, i % 4);
-      if (token < rows && weight < columns)
-        reinterpret_cast<float*>(origin + token * out.row_stride)[weight] = sum[slab][i];
-    }
+    for (int i = 0; i < 4; ++i) fragment[i] += bias[token_and_weight<T>(mma_row, mma_column, i).y];
+  }
+};
+
+template <class T, class F>
+__device__ __forceinline__ void for_each_fragment(Accumulator<T>& sum, int warp, F f) {
+#pragma unroll
+  for (int i = 0; i < T::kSlabs * T::kFragments; ++i) {
+    const int slab = i / T::kFragments, place = i % T::kFragments;
+    f(sum[slab] + 4 * place, T::mma_row(warp, slab), 8 * place);
   }
 }
+
+// Stores fragments straight from the registers.
+template <class T>
+class TileOutput {
+ public:
+  __device__ __forceinline__ TileOutput(const Arguments& args, const Tile& tile)
+      : out_(args.params.out),
+        origin_(out_.at(token_batch(args, tile), tile.row, tile.column)),
+        rows_(tile.row_end - tile.row),
+        columns_(args.params.shape.n - tile.column),
+        in_pairs_(!T::kSwapped && args.params.shape.n % 2 == 0) {}
+
+  __device__ __forceinline__ void store_floats(const float* fragment, int mma_row, int mma_column) const {
+    for_each_live<1>(mma_row, mma_column, [&](char* row, int weight, int i) {
+      reinterpret_cast<float*>(row)[weight] = fragment[i];
+    });
+  }
+
+  __device__ __forceinline__ void store(const float* fragment, int mma_row, int mma_column) const {
+    if (out_.element == Element::kFloat32) {
+      store_floats(fragment, mma_row, mma_column);
+    } else if (in_pairs_) {
+      for_each_live<2>(mma_row, mma_column, [&](char* row, int weight, int i) {
+        *reinterpret_cast<uint32_t*>(row + 2 * weight) =
+            pack_pair(fragment[i], fragment[i + 1], out_.element);
+      });
+    } else {
+      for_each_live<1>(mma_row, mma_column, [&](char* row, int weight, int i) {
+        reinterpret_cast<uint16_t*>(row)[weight] = pack_pair(fragment[i], 0, out_.element);
+      });
+    }
+  }
+
+ private:
+  template <int kStep, class F>
+  __device__ __forceinline__ void for_each_live(int mma_row, int mma_column, F f) const {
+#pragma unroll
+    for (int i = 0; i < 4; i += kStep) {
+      const auto [token, weight] = token_and_weight<T>(mma_row, mma_column, i);
+      if (token < rows_ && weight < columns_) f(origin_ + token * out_.row_stride, weight, i);
+    }
+  }
+
+  const View& out_;
+  char* const origin_;
+  const int rows_, columns_;
+  const bool in_pairs_;
+};
 
 // The tile's first rows, which TMA stores. It clips at the matrix's edge, but knows nothing of where an
 // expert's rows end.
@@ -106,17 +155,14 @@ struct Patch {
 
 template <class T>
 __device__ __forceinline__ void store_tile(const Arguments& args, const Tile& tile, Accumulator<T>& sum,
-                                           const float* bias, int warp, uint32_t& staging_phase) {
+                                           const Columns<T>& columns, int warp, uint32_t& staging_phase) {
   const Element element = args.params.out.element;
-  if (bias != nullptr) {
-#pragma unroll
-    for (int slab = 0; slab < T::kSlabs; ++slab) {
-#pragma unroll
-      for (int f = 0; f < T::kFragments; ++f)
-        add_bias<T>(sum[slab] + 4 * f, bias, T::mma_row(warp, slab), 8 * f);
-    }
+  if (columns.scales != nullptr) for_each_fragment<T>(sum, warp, [&](auto... at) { columns.scale(at...); });
+  if (columns.bias != nullptr) for_each_fragment<T>(sum, warp, [&](auto... at) { columns.add_bias(at...); });
+  if (element == Element::kFloat32) {
+    const TileOutput<T> out(args, tile);
+    return for_each_fragment<T>(sum, warp, [&](auto... at) { out.store_floats(at...); });
   }
-  if (element == Element::kFloat32) return store_floats<T>(args, tile, sum, warp);
 
   Control& control = control_block();
   const bool by_tma = !T::kSwapped && args.has_out_map;

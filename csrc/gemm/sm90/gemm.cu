@@ -1,3 +1,4 @@
+#include <cute/arch/copy_sm90_desc.hpp>
 #include <utility>
 
 #include "common/launch.cuh"
@@ -66,6 +67,25 @@ void describe_operands(Arguments& args) {
   }
 }
 
+void describe_token_scales(Arguments& args) {
+  const GemmShape& shape = args.params.shape;
+  const Variant& variant = kVariants[args.plan.variant];
+  const View& scales = args.params.a_scales;
+  args.has_scale_columns = scales.element == Element::kFloat32 && scales.row_stride == sizeof(float) &&
+                           (shape.block_k == kBlockK / variant.parts() || shape.block_k >= shape.k);
+  const int batches = shape.routing == Routing::kGrouped ? 1 : shape.batches;
+  const View columns{scales.data, batches > 1 ? scales.batch_stride : 0, scales.column_stride,
+                     scales.row_stride};
+  args.has_a_scales_map = args.has_scale_columns && variant.tokens >= 64 && shape.block_k < shape.k &&
+                          columns.has_aligned_rows(4) && columns.row_stride > 0 &&
+                          (batches == 1 || columns.batch_stride > 0);
+  if (!args.has_a_scales_map) return;
+  encode_tensor_map(args.a_scales_map, columns,
+                    {CU_TENSOR_MAP_DATA_TYPE_FLOAT32, shape.m, args.groups.last + 1, batches, variant.tokens,
+                     variant.chunk_blocks() * variant.parts(), CU_TENSOR_MAP_SWIZZLE_NONE,
+                     CU_TENSOR_MAP_L2_PROMOTION_NONE});
+}
+
 }  // namespace
 
 const Capacity& capacity_of(int device) {
@@ -93,19 +113,22 @@ void launch_gemm(const GemmParams& params, const Plan& plan, int device, cudaStr
   args.plan = plan;
   args.scheduler = TileScheduler(params.shape, plan.grid(), params.rows);
   args.layout = plan.layout();
-  for (int rank = 0; rank <= plan.splits; ++rank)
-    args.split_points[rank] = split_point(params.shape.k_blocks(), plan.splits, rank);
-  const View& scales = params.a_scales;
-  args.has_scale_columns =
-      scales.element == Element::kFloat32 && scales.row_stride == sizeof(float) &&
-      (params.shape.block_k == kBlockK / variant.parts() || params.shape.block_k >= params.shape.k);
-  args.has_aligned_scale_columns =
-      View{scales.data, scales.batch_stride, scales.column_stride, scales.row_stride}.has_aligned_rows(4);
-  args.block_n = Divisor(params.shape.block_n);
-  args.quads_in_share =
-      ceil_div(least(params.shape.m, variant.tokens) * variant.outbox_pitch() / 4, plan.splits);
+  for (int rank = 0; rank < plan.cluster_size(); ++rank) {
+    const auto point = [&](int i) { return split_point(params.shape.k_blocks(), plan.splits, i); };
+    args.blocks[rank] = {point(rank % plan.splits), point(rank % plan.splits + 1)};
+  }
+  args.has_cluster = plan.cluster_size() > 1;
+  args.has_first_wave = params.token_flags == nullptr && FirstWave::covers(params.shape, plan);
+  args.first_wave = args.has_first_wave ? FirstWave(params.shape, plan) : FirstWave{};
+  using Hint = cute::TMA::CacheHintSm90;
+  args.weight_hint = uint64_t(plan.stream_weights ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+  args.block_n = Divisor(params.shape.block_n), args.splits = Divisor(plan.splits);
+  if (params.token_flags != nullptr) args.stream = plan.token_stream(params.shape);
+  args.scales_columns = params.shape.scales_columns();
+  args.has_columns = args.scales_columns || params.bias.data != nullptr;
   args.groups = scale_groups(params.shape, variant);
   describe_operands(args);
+  describe_token_scales(args);
   launch(
       kernel_for(plan.variant, device),
       {dim3(plan.clusters * plan.cluster_size()), variant.threads(), args.layout.total, plan.cluster_size()},

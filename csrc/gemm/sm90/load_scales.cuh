@@ -4,8 +4,7 @@
 #pragma once
 
 #include "common/elements.cuh"
-#include "common/launch.cuh"
-#include "gemm/sm90/shared_memory.cuh"
+#include "gemm/sm90/first_loads.cuh"
 
 namespace fp8blk::sm90 {
 
@@ -23,20 +22,25 @@ class ScaleCarrier {
 
   // `row(i)` is where the lane's i-th row starts. Strides fit 32 bits, so an address is one multiply-add.
   template <class F>
-  __device__ __forceinline__ void load(const View& scales, ScaleGroups groups, int first_part, F row) {
+  __device__ __forceinline__ void aim(const View& scales, ScaleGroups groups, int first_part, F row) {
     const uint64_t column_stride = uint32_t(scales.column_stride);
-    with_bits_type(scales.element, [&]<class Bits>(Bits) {
-      const unsigned packing = sizeof(Bits) == 1 && scales.element == Element::kPackedExponents ? 2 : 0;
+    const unsigned packing = scales.element == Element::kPackedExponents ? 2 : 0;
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const unsigned group = groups.of_part(first_part + 32 * i / kCount + lane_ / kCount);
-        const char* address = row(i % kRows) + (group >> packing) * column_stride + group % (1u << packing);
-        bits_[i] = __ldcg(reinterpret_cast<const Bits*>(address));
-      }
+    for (int i = 0; i < kLoads; ++i) {
+      const unsigned group = groups.of_part(first_part + 32 * i / kCount + lane_ / kCount);
+      addresses_[i] = row(i % kRows) + (group >> packing) * column_stride + group % (1u << packing);
+      if constexpr (kLoads <= 8) asm volatile("" : "+l"(addresses_[i]));  // now, and not after a wait
+    }
+  }
+
+  __device__ __forceinline__ void load(Element element) {
+    with_bits_type(element, [&]<class Bits>(Bits) {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) bits_[i] = __ldcg(reinterpret_cast<const Bits*>(addresses_[i]));
     });
   }
 
-  __device__ __forceinline__ void store(Element element, float* to) {
+  __device__ __forceinline__ void store(Element element, bool as_ones, float* to) {
     if (element != Element::kFloat32) {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) bits_[i] = __float_as_uint(bits_to_float(bits_[i], element));
@@ -44,92 +48,127 @@ class ScaleCarrier {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const int index = 32 * i + lane_;
-      if (32 * i + 32 <= kCount * kParts || index < kCount * kParts) to[index] = __uint_as_float(bits_[i]);
+      if (32 * i + 32 <= kCount * kParts || index < kCount * kParts)
+        to[index] = as_ones ? 1.0f : __uint_as_float(bits_[i]);
     }
   }
 
  private:
   const unsigned lane_ = recomputed_from(lane_index()) & 31;
+  const char* addresses_[kLoads];
   uint32_t bits_[kLoads];
 };
 
-// A tile's token scales. Dead rows get some other row's.
+// A tile's token scales. Dead rows get some other row's, or zeros.
 template <class T>
 class TokenScales {
   static constexpr int kParts = T::kChunkBlocks * T::kParts;
-  using Vector = std::conditional_t<T::kTokens >= 128, float4, float2>;
-  static constexpr int kWidth = sizeof(Vector) / sizeof(float);
+  static constexpr int kBatch = least(256 / T::kTokens, kParts);  // what fits the registers
 
-  // Columns of fp32, as the quantizers lay them out, are copied with next to no arithmetic.
-  enum class Way { kAny, kFloats, kVectors };
+  // Columns of fp32, as the quantizers lay them out, are copied by TMA or with next to no arithmetic.
+  enum class Way { kAny, kColumns, kTma };
 
  public:
+  using Carrier = ScaleCarrier<T::kTokens, kBatch>;
+  static constexpr bool kFew = T::kTokens < 64 && !T::kQuantizes;  // one Carrier then takes a chunk's
+
   __device__ __forceinline__ TokenScales(const Arguments& args, const Tile& tile) : args_(args) {
-    const View& scales = args.params.a_scales;
-    const int rows = min(args.params.shape.m - tile.row, T::kTokens);
-    const bool whole = rows == T::kTokens, one_load = rows > 0 && T::kTokens == 32 * kWidth;
     if (T::kTokens < 64 || !args.has_scale_columns) return;
-    if (args.has_aligned_scale_columns && (tile.row | rows) % kWidth == 0 && (whole || one_load)) {
-      way_ = Way::kVectors;
-    } else if (whole) {
-      way_ = Way::kFloats;
+    if (args.has_a_scales_map && tile.row % 4 == 0) {
+      way_ = Way::kTma;
+    } else if (args.params.shape.m - tile.row >= T::kTokens) {
+      way_ = Way::kColumns;
     }
-    const int own_row = way_ == Way::kVectors ? min(lane_index() * kWidth, rows - kWidth) : lane_index();
-    first_ = scales.row(token_batch(args, tile), 0) + 4 * int64_t{tile.row + own_row};
   }
 
-  __device__ __forceinline__ void copy(const Tile& tile, int first_part, float* to) const {
-    if constexpr (T::kTokens >= 64) {
-      if (way_ == Way::kVectors) return copy_columns<Vector>(first_part, to);
-      if (way_ == Way::kFloats) return copy_columns<float>(first_part, to);
+  // What `copy` leaves to TMA, which counts it on the barrier.
+  __device__ __forceinline__ int bytes_in_flight() const {
+    return way_ == Way::kTma ? kParts * T::kTokens * sizeof(float) : 0;
+  }
+
+  __device__ __forceinline__ void copy(const Tile& tile, int first_part, float* to, Barrier& full) const {
+    if (__builtin_expect(way_ == Way::kTma, 1)) {
+      if (cute::elect_one_sync()) {
+        load_box(args_.a_scales_map, full, kKeepInL2, to, tile.row, first_part, token_batch(args_, tile));
+      }
+      return;
     }
-    constexpr int kBatch = least(256 / T::kTokens, kParts);  // what fits the registers
-    const View& scales = args_.params.a_scales;
+    if (way_ == Way::kColumns) return copy_columns(tile, first_part, to);
+    const Element element = args_.params.a_scales.element;
 #pragma unroll 1
     for (int part = 0; part < kParts; part += kBatch) {
-      ScaleCarrier<T::kTokens, kBatch> carrier;
-      const char* base = scales.row(token_batch(args_, tile), 0);
-      const int first_row = recomputed_from(tile.row), last_row = tile.row_end - 1;
-      carrier.load(scales, args_.groups, first_part + part, [&](int i) {
-        return base + uint64_t{unsigned(min(first_row + carrier.scale_of_row(i), last_row))} *
-                          uint32_t(scales.row_stride);
-      });
-      carrier.store(scales.element, to + part * T::kTokens);
+      Carrier carrier;
+      aim(carrier, tile, first_part + part);
+      carrier.load(element), carrier.store(element, false, to + part * T::kTokens);
     }
+  }
+
+  __device__ __forceinline__ void aim(Carrier& carrier, const Tile& tile, int first_part) const {
+    const View& scales = args_.params.a_scales;
+    const char* base = scales.row(token_batch(args_, tile), 0);
+    const int first_row = recomputed_from(tile.row), last_row = tile.row_end - 1;
+    carrier.aim(scales, args_.groups, first_part, [&](int i) {
+      return base + uint64_t{unsigned(min(first_row + carrier.scale_of_row(i), last_row))} *
+                        uint32_t(scales.row_stride);
+    });
   }
 
  private:
-  template <class Unit>
-  __device__ __forceinline__ void copy_columns(int first_part, float* to) const {
-    constexpr int kLoads = T::kTokens * sizeof(float) / sizeof(Unit) / 32;
-    constexpr int kBatch = least(512 / T::kTokens, kParts);
-    const uint64_t column_stride = uint32_t(args_.params.a_scales.column_stride);
+  __device__ __forceinline__ void copy_columns(const Tile& tile, int first_part, float* to) const {
+    constexpr int kLoads = T::kTokens / 32, kBatch = least(512 / T::kTokens, kParts);
+    const View& scales = args_.params.a_scales;
+    const char* first =
+        scales.row(token_batch(args_, tile), 0) + 4 * int64_t{recomputed_from(tile.row) + lane_index()};
+    const uint64_t column_stride = uint32_t(scales.column_stride);
 #pragma unroll 1
     for (int part = 0; part < kParts; part += kBatch) {
-      Unit units[kBatch * kLoads];
+      float values[kBatch * kLoads];
 #pragma unroll
       for (int i = 0; i < kBatch * kLoads; ++i) {
         const unsigned group = min(first_part + part + i / kLoads, args_.groups.last);
-        units[i] = __ldcg(reinterpret_cast<const Unit*>(first_ + group * column_stride) + i % kLoads * 32);
+        values[i] = __ldcg(reinterpret_cast<const float*>(first + group * column_stride) + i % kLoads * 32);
       }
 #pragma unroll
-      for (int i = 0; i < kBatch * kLoads; ++i)
-        reinterpret_cast<Unit*>(to + part * T::kTokens)[32 * i + lane_index()] = units[i];
+      for (int i = 0; i < kBatch * kLoads; ++i) to[part * T::kTokens + 32 * i + lane_index()] = values[i];
     }
   }
 
   const Arguments& args_;
   Way way_ = Way::kAny;
-  const char* first_ = nullptr;  // this lane's first scale
 };
 
+// What the epilogue needs for each of the tile's columns.
 template <class T>
-__device__ __forceinline__ void load_bias(const GemmParams& params, const Tile& tile, float* to) {
+__device__ __forceinline__ void load_columns(const Arguments& args, const Tile& tile, int slot) {
+  const Shared<T> shared{args.layout};
+  const GemmParams& params = args.params;
+  wait_for_inputs(args);
 #pragma unroll 2
   for (int i = lane_index(); i < T::kWeights; i += 32) {
-    to[i] = load_float(params.bias.at(tile.batch, 0, min(tile.column + i, params.shape.n - 1)),
-                       params.bias.element);
+    const int column = min(tile.column + i, params.shape.n - 1);
+    if (params.bias.data != nullptr)
+      shared.bias(slot)[i] = load_float(params.bias.at(tile.batch, 0, column), params.bias.element);
+    if (args.scales_columns) {
+      shared.column_scales(slot)[i] =
+          load_float(params.w_scales.row(tile.batch, args.block_n.divide(column)), params.w_scales.element);
+    }
   }
+  warp_arrive(control_block().columns_full[slot]);
+}
+
+// Until the streaming quantizer has made the tile's tokens for a chunk.
+template <class T>
+__device__ __forceinline__ void wait_for_tokens(const Arguments& args, const Tile& tile, int first_block) {
+  constexpr int kDown = ceil_div(T::kTokens, kPieceRows);
+  static_assert(kDown * T::kChunkBlocks <= 32);
+  const uint32_t* flag = args.params.token_flags +
+                         args.stream.flag_of({int(unsigned(tile.row) / kPieceRows) + lane_index() % kDown,
+                                              first_block + lane_index() / kDown % T::kChunkBlocks});
+  for (uint32_t ready;; __nanosleep(100)) {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(ready) : "l"(flag) : "memory");
+    if (__all_sync(~0u, ready)) break;
+  }
+  asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 // The warps take chunks in turn. Chunks are freed in order, so neither can mistake a phase.
@@ -139,9 +178,15 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
   const Shared<T> shared{args.layout};
   const GemmParams& params = args.params;
   Control& control = control_block();
-  Cursor chunk;
-  bool my_turn = warp == 0;
-  for_each_tile(control, [&](const Tile& tile, Cursor slot) {
+  Tile tile = first_tile(args, role);
+  meet_cta(args);
+  Cursor chunk, slot;
+  for (bool my_turn = warp == 0, first = args.has_first_wave;; slot.advance(kTileSlots), first = false) {
+    if (!first) {
+      slot.wait_full(control.tile_full);
+      tile = control.tiles[slot.index];
+      if (!tile.exists()) break;
+    }
     const TokenScales<T> tokens(args, tile);
     const char* weight_rows[WeightCarrier::kRows];
 #pragma unroll
@@ -150,26 +195,45 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
           min(tile.column + WeightCarrier::scale_of_row(i) * T::kWeightsPerScale, params.shape.n - 1);
       weight_rows[i] = params.w_scales.row(tile.batch, args.block_n.divide(row));
     }
-    wait_for_previous_kernel();
+    // With one group along K, a slot that has had a chunk of this tile holds what the next one would bring.
+    const int fresh_end = role.blocks.begin + kChunkSlots * T::kChunkBlocks;
 
 #pragma unroll 1
     for (int block = role.blocks.begin; block < role.blocks.end; block += T::kChunkBlocks) {
       if (my_turn) {
-        chunk.wait_free(control.chunk_free);
+        Barrier& full = control.chunk_full[chunk.index];
+        float *to_tokens = shared.token_scales(chunk.index), *to_weights = shared.weight_scales(chunk.index);
         WeightCarrier weights;
-        weights.load(params.w_scales, args.groups, block * T::kParts, [&](int i) { return weight_rows[i]; });
-        if constexpr (!T::kQuantizes) tokens.copy(tile, block * T::kParts, shared.token_scales(chunk.index));
-        weights.store(params.w_scales.element, shared.weight_scales(chunk.index));
-        warp_arrive(control.chunk_full[chunk.index]);
+        typename TokenScales<T>::Carrier few;
+        weights.aim(params.w_scales, args.groups, block * T::kParts, [&](int i) { return weight_rows[i]; });
+        if constexpr (TokenScales<T>::kFew) tokens.aim(few, tile, block * T::kParts);
+        chunk.wait_free(control.chunk_free);
+        if (T::kTokens >= 128 && params.token_flags != nullptr) {
+          wait_for_tokens<T>(args, tile, block);
+          warp_arrive(control.chunk_made[chunk.index]);
+        } else {
+          wait_for_previous_kernel();
+        }
+        if (args.groups.last > 0 || block < fresh_end) {
+          weights.load(params.w_scales.element);
+          if constexpr (TokenScales<T>::kFew) {
+            few.load(params.a_scales.element), few.store(params.a_scales.element, false, to_tokens);
+          } else if constexpr (!T::kQuantizes) {
+            const bool in_first_lap = first && block < fresh_end && tokens.bytes_in_flight() > 0;
+            if (!in_first_lap) tokens.copy(tile, block * T::kParts, to_tokens, full);
+          }
+          weights.store(params.w_scales.element, args.scales_columns, to_weights);
+        }
+        __syncwarp();
+        if (lane_index() == 0) full.arrive_and_expect_tx(tokens.bytes_in_flight());
       }
       my_turn = !my_turn;
       chunk.advance(kChunkSlots);
     }
-    if (warp == 1 && params.bias.data != nullptr) {
-      load_bias<T>(params, tile, shared.bias(slot.index));
-      warp_arrive(control.bias_full[slot.index]);
-    }
-  });
+    if (warp == 1 && args.has_columns) load_columns<T>(args, tile, slot.index);
+    warp_arrive(control.tile_free[slot.index]);
+  }
+  meet_cluster(args);
 }
 
 }  // namespace fp8blk::sm90

@@ -3,10 +3,7 @@
 // give the same bits, as long as K is not split.
 #pragma once
 
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
-#include <cute/arch/mma_sm90.hpp>
-
-#include "gemm/sm90/shared_memory.cuh"
+#include "gemm/sm90/operands.cuh"
 
 namespace fp8blk::sm90 {
 
@@ -24,166 +21,6 @@ __device__ __forceinline__ void wgmma(float (&partial)[kColumns / 2], uint32_t s
              accumulate ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero);
   }(std::make_integer_sequence<int, kColumns / 2>{});
 }
-
-// Keeps the compiler from moving uses of the registers across the wgmma fence or wait next to it.
-template <int kCount>
-__device__ __forceinline__ void pin(float (&registers)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(registers[i]);
-}
-
-// The scales of a thread's share of one partial sum.
-template <class T>
-struct PartialScales {
-  static constexpr int kRows = T::kSwapped && T::kWeightsPerScale > 1 ? 1 : 2;
-  float rows[kRows];
-  float columns[T::kSwapped ? 2 * T::kFragments : T::kWeightScales];
-
-  // Where a thread's first scales lie among a tile's.
-  static __device__ __forceinline__ int first_token(int warp) {
-    return T::kSwapped ? lane_index() % 4 * 2 : warp * 16 + lane_index() / 4;
-  }
-  static __device__ __forceinline__ int first_weight(int warp) {
-    return !T::kSwapped ? 0 : kRows == 1 ? warp / 4 : warp * 16 + lane_index() / 4;
-  }
-
-  __device__ __forceinline__ void load(const float* tokens, const float* weights, int slab) {
-    const float* own =
-        T::kSwapped ? weights + T::mma_row(0, slab) / T::kWeightsPerScale : tokens + T::mma_row(0, slab);
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) rows[i] = own[8 * i];
-    if constexpr (T::kSwapped) {
-#pragma unroll
-      for (int f = 0; f < T::kFragments; ++f) {
-        const float2 pair = reinterpret_cast<const float2*>(tokens)[4 * f];
-        columns[2 * f] = pair.x, columns[2 * f + 1] = pair.y;
-      }
-    } else if constexpr (T::kWeightScales > 2) {
-#pragma unroll
-      for (int i = 0; i < T::kWeightScales; ++i) {
-        const float4 quad = reinterpret_cast<const float4*>(weights)[i / 4];
-        columns[i] = i % 4 == 0 ? quad.x : i % 4 == 1 ? quad.y : i % 4 == 2 ? quad.z : quad.w;
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < T::kWeightScales; ++i) columns[i] = weights[i];
-    }
-  }
-};
-
-// What a partial sum is multiplied by. The products of the scales are made ahead of the promotion, unless
-// every value has its own.
-template <class T>
-class Factors {
-  using Scales = PartialScales<T>;
-  static constexpr int kColumns = sizeof(Scales::columns) / sizeof(float);
-  static constexpr bool kAhead = !T::kSwapped || Scales::kRows == 1;
-
- public:
-  __device__ __forceinline__ explicit Factors(const Scales& scales) : scales_(scales) {
-    if constexpr (kAhead) {
-#pragma unroll
-      for (int i = 0; i < Scales::kRows * kColumns; ++i) products_[i] = product(i / kColumns, i % kColumns);
-      pin(products_);
-    }
-  }
-
-  __device__ __forceinline__ void promote(float (&sum)[T::kFragments * 4],
-                                          const float (&partial)[T::kFragments * 4]) const {
-#pragma unroll
-    for (int i = 0; i < T::kFragments * 4; ++i) {
-      const int row = i / 2 % Scales::kRows,
-                column = T::kSwapped ? i / 4 * 2 + i % 2 : i / 4 * 8 / T::kWeightsPerScale;
-      sum[i] =
-          __fmaf_rn(kAhead ? products_[row * kColumns + column] : product(row, column), partial[i], sum[i]);
-    }
-  }
-
- private:
-  __device__ __forceinline__ float product(int row, int column) const {
-    return __fmul_rn(scales_.rows[row], scales_.columns[column]);
-  }
-
-  Scales scales_;
-  float products_[Scales::kRows * kColumns];
-};
-
-// The math warps' way round the stages and the chunks of scales. With small tiles their instruction count
-// sets the pace, so every address is kept running instead of being worked out from an index.
-template <class T>
-class Operands {
- public:
-  __device__ __forceinline__ Operands(const Arguments& args, int warp)
-      : args_(args), shared_{args.layout}, warp_(warp) {
-    const int writers = args.plan.cluster_rows * args.plan.cluster_columns;
-    const uint32_t own = cute::cast_smem_ptr_to_uint(control_block().stage_free);
-    writer_barriers_ = recomputed_from(lane_index() >= writers ? 0
-                                       : writers == 1          ? own
-                                                               : cute::set_block_rank(own, lane_index()));
-  }
-
-  struct Stage {
-    int index;
-    uint32_t codes;  // as wgmma takes an address
-  };
-
-  __device__ __forceinline__ Stage acquire() {
-    next_.wait_full(control_block().stage_full);
-    const Stage stage{next_.index, next_codes_};
-    next_.advance(args_.plan.stages);
-    next_codes_ = next_.index == 0 ? first_codes() : next_codes_ + T::kCodeBytes / 16;
-    return stage;
-  }
-
-  // Lane i tells the i-th CTA that writes into this one's stages. A branch here would delay the promotion.
-  __device__ __forceinline__ void release(int stage) const {
-    __syncwarp();
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
-            writer_barriers_ + stage * int{sizeof(Barrier)}),
-        "r"(writer_barriers_)
-        : "memory");
-  }
-
-  // A tile starts with a chunk of its own, and gives up its last one however little it used.
-  __device__ __forceinline__ void acquire_chunk() {
-    chunk_.wait_full(control_block().chunk_full);
-    token_scales_ = shared_.token_scales(chunk_.index) + PartialScales<T>::first_token(warp_);
-    weight_scales_ = shared_.weight_scales(chunk_.index) + PartialScales<T>::first_weight(warp_);
-    blocks_left_in_chunk_ = T::kChunkBlocks;
-  }
-
-  __device__ __forceinline__ void release_chunk() {
-    warp_arrive(control_block().chunk_free[chunk_.index]);
-    chunk_.advance(kChunkSlots);
-  }
-
-  __device__ __forceinline__ void next_block_of_scales() {
-    token_scales_ += T::kParts * T::kTokens, weight_scales_ += T::kParts * T::kWeightScaleSlots;
-    if (__builtin_expect(--blocks_left_in_chunk_ == 0, 0)) release_chunk(), acquire_chunk();
-  }
-
-  // The variants that quantize find their token scales in the stage, and so must have acquired it.
-  __device__ __forceinline__ void load_scales(PartialScales<T>& scales, int stage, int slab, int part) const {
-    const float* tokens =
-        T::kQuantizes ? shared_.made_scales(stage) + PartialScales<T>::first_token(warp_) : token_scales_;
-    scales.load(tokens + part * T::kTokens, weight_scales_ + part * T::kWeightScaleSlots, slab);
-  }
-
- private:
-  static __device__ __forceinline__ uint32_t first_codes() {
-    return (cute::cast_smem_ptr_to_uint(stages()) & 0x3FFFF) / 16;
-  }
-
-  const Arguments& args_;
-  const Shared<T> shared_;
-  const int warp_;
-  uint32_t writer_barriers_;  // 0 in lanes with no CTA to tell
-  Cursor next_, chunk_;
-  uint32_t next_codes_ = first_codes();
-  const float *token_scales_, *weight_scales_;
-  int blocks_left_in_chunk_;
-};
 
 // Makes warpgroups with one buffer start their wgmmas in turn. Left alone they share the tensor cores, finish
 // together, and leave them idle while both promote.
@@ -228,20 +65,14 @@ class Mainloop {
       sum[i / (T::kFragments * 4)][i % (T::kFragments * 4)] = 0;
     operands_.acquire_chunk();
     if (T::kSwapped || first_row_ + T::mma_row(0, T::kSlabs - 1) < live_rows) {
-      constexpr int kRound = ceil_div(T::kBuffers, T::kSlabs * T::kParts);  // blocks that use each buffer
-      static_assert(kRound <= 2);
-      if (kRound > 1 && blocks % 2 == 1) {
-        multiply<T::kSlabs, 1>(sum, 1);
-        if (blocks > 1) operands_.next_block_of_scales();
-      }
-      if (blocks >= kRound) multiply<T::kSlabs, kRound>(sum, unsigned(blocks) / kRound);
+      multiply<T::kSlabs>(sum, blocks);
     } else if (T::kSlabs > 1 && first_row_ < live_rows) {
-      multiply<1, 1>(sum, blocks);
+      multiply<1>(sum, blocks);
     } else {
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block) {
-        if (block > 0) operands_.next_block_of_scales();
-        const int stage = operands_.acquire().index;
+        if (block > 0 && block % T::kChunkBlocks == 0) operands_.release_chunk(), operands_.acquire_chunk();
+        const uint32_t stage = operands_.acquire();
         turns_.skip(T::kSlabs);
         operands_.release(stage);
       }
@@ -250,6 +81,8 @@ class Mainloop {
   }
 
  private:
+  static constexpr int kPassAfter = 1;
+
   __device__ __forceinline__ void issue(float (&partial)[T::kFragments * 4], uint32_t tokens, int slab,
                                         int part) const {
     constexpr int kSteps = kBlockK / 32 / T::kParts, kRow = kBlockK / 16;
@@ -263,52 +96,53 @@ class Mainloop {
     for (int step = 0; step < kSteps; ++step) {
       const int along_k = 2 * (part * kSteps + step);
       wgmma<T::kMmaColumns>(partial, rows + along_k, (T::kSwapped ? tokens : weights) + along_k, step > 0);
+      // A wgmma is issued only as those before it end, so after the last it would be too late.
+      if (step == least(kPassAfter, kSteps - 1)) turns_.pass();
     }
     cute::warpgroup_commit_batch();
-    turns_.pass();
   }
 
-  // Steps through the partial sums of `rounds` times kBlocks stages. Whatever a warpgroup does between one
-  // wgmma's end and the next one's start is lost to the tensor cores, so the loop branches, and changes
-  // chunks, while a wgmma runs. With two buffers the promotion happens then too. Every wait is for all
-  // wgmmas: ptxas serializes a loop that leaves one running past a wait in its next iteration.
-  template <int kLiveSlabs, int kBlocks>
-  __device__ __forceinline__ void multiply(Accumulator<T>& sum, int rounds) {
-    constexpr int kPerBlock = kLiveSlabs * T::kParts, kSteps = kBlocks * kPerBlock,
-                  kBuffers = least(T::kBuffers, kSteps);
-    static_assert(kSteps % kBuffers == 0 && (!T::kQuantizes || T::kBuffers > 1));
+  // Steps through the partial sums of `blocks` stages, unrolled over a chunk of scales. With two buffers one
+  // is promoted while the next one's wgmmas run. Every wait is for all wgmmas: ptxas serializes a loop that
+  // leaves one running past a wait in its next iteration.
+  template <int kLiveSlabs>
+  __device__ __forceinline__ void multiply(Accumulator<T>& sum, int blocks) {
+    constexpr int kPerBlock = kLiveSlabs * T::kParts, kSteps = T::kChunkBlocks * kPerBlock,
+                  kBuffers = T::kBuffers;
+    static_assert(kSteps % kBuffers == 0 && (!T::kQuantizes || kBuffers > 1));
     float partials[kBuffers][T::kFragments * 4];
     PartialScales<T> scales;
-    typename Operands<T>::Stage stage;
+    uint32_t stage;
 
     const auto acquire = [&](int step) {
       if (step % kPerBlock == 0) stage = operands_.acquire();
     };
-    const auto scales_of = [&](int step) {
-      PartialScales<T> loaded;
-      operands_.load_scales(loaded, stage.index, step % kLiveSlabs, step % kPerBlock / kLiveSlabs);
-      return loaded;
+    const auto load_scales = [&](int step, int first_block) {
+      scales = operands_.scales(stage, step % kLiveSlabs, first_block * T::kParts + step / kLiveSlabs);
     };
     const auto start = [&]<int kStep>(Constant<kStep>) {
-      issue(partials[kStep % kBuffers], stage.codes, kStep % kLiveSlabs, kStep % kPerBlock / kLiveSlabs);
+      issue(partials[kStep % kBuffers], operands_.codes(stage), kStep % kLiveSlabs,
+            kStep % kPerBlock / kLiveSlabs);
       turns_.skip(T::kSlabs - kLiveSlabs);
     };
     const auto await = [&]<int kStep>(Constant<kStep>) {
       cute::warpgroup_wait<0>();
       pin(partials[kStep % kBuffers]);
     };
-    const auto promote = [&]<int kStep>(Constant<kStep>, const Factors<T>& factors, int its_stage) {
+    const auto promote = [&]<int kStep>(Constant<kStep>, const Factors<T>& factors, uint32_t its_stage) {
       if constexpr (kStep % kPerBlock == kPerBlock - 1) operands_.release(its_stage);
       factors.promote(sum[kStep % kLiveSlabs], partials[kStep % kBuffers]);
       pin(sum[kStep % kLiveSlabs]);
     };
-    const auto advance = [&]<int kStep>(Constant<kStep> running) {
-      constexpr Constant<(kStep + 1) % kSteps> next;
-      const int running_stage = stage.index;
+    // Ends the running step and starts the next. Steps count from the chunk's block `first_block`.
+    const auto advance = [&]<int kStep>(Constant<kStep> running, int first_block, bool whole_chunk) {
+      constexpr Constant<kStep + 1> next;
+      const uint32_t running_stage = stage;
       const Factors<T> factors(scales);
-      if constexpr (next % kPerBlock == 0) operands_.next_block_of_scales();
+      const bool ends_chunk = whole_chunk && next == kSteps;
+      if (ends_chunk) operands_.release_chunk(), operands_.acquire_chunk();
       if constexpr (kBuffers > 1) acquire(next);
-      scales = scales_of(next);
+      load_scales(ends_chunk ? 0 : next, first_block);
       await(running);
       if constexpr (kBuffers > 1) {
         start(next), promote(running, factors, running_stage);
@@ -316,13 +150,27 @@ class Mainloop {
         promote(running, factors, running_stage), acquire(next), start(next);
       }
     };
+    const auto finish = [&]<int kBlocks>(Constant<kBlocks>, int first_block) {
+      constexpr Constant<kBlocks * kPerBlock - 1> last;
+      static_for<last>([&](auto step) { advance(step, first_block, false); });
+      const Factors<T> factors(scales);
+      await(last), promote(last, factors, stage);
+    };
 
-    acquire(0), scales = scales_of(0), start(Constant<0>{});
+    acquire(0), load_scales(0, 0), start(Constant<0>{});
 #pragma unroll 1
-    for (; rounds > 1; --rounds) static_for<kSteps>(advance);
-    static_for<kSteps - 1>(advance);
-    const Factors<T> factors(scales);
-    await(Constant<kSteps - 1>{}), promote(Constant<kSteps - 1>{}, factors, stage.index);
+    for (; blocks > T::kChunkBlocks; blocks -= T::kChunkBlocks)
+      static_for<kSteps>([&](auto step) { advance(step, 0, true); });
+
+    constexpr int kRound = ceil_div(kBuffers, kPerBlock);  // blocks that use each buffer once
+    int block = 0;
+    if constexpr (T::kChunkBlocks > kRound) {
+#pragma unroll 1
+      for (; block + kRound < blocks; block += kRound)
+        static_for<kRound * kPerBlock>([&](auto step) { advance(step, block, false); });
+    }
+    if (kRound == 1 || block + kRound == blocks) return finish(Constant<kRound>{}, block);
+    finish(Constant<1>{}, block);
   }
 
   Operands<T> operands_;

@@ -3,28 +3,24 @@
 #pragma once
 
 #include "gemm/sm90/shared_memory.cuh"
-#include "quantize/encode.cuh"
+#include "quantize/encode_short.cuh"
 
 namespace fp8blk::sm90 {
 
-// Quantizes kPasses x 4 rows of a K block from `first_row` on, eight lanes to a row. Codes are half the
-// size of their values, so they overwrite only rows that have been read.
+// Quantizes the first kPasses x 4 rows of a K block, eight lanes to a row.
 template <Element kElement, int kPasses>
-__device__ __forceinline__ void quantize_rows(char* tokens, float* scales, int first_row,
-                                              ScaleFormat format) {
+__device__ __forceinline__ void quantize_rows(char* tokens, float* scales, ScaleFormat format) {
   const unsigned chunk = lane_index() % 8, row_in_pass = lane_index() / 8;
   RawStrip<kElement> raw[kPasses];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    raw[pass].load_aligned(tokens + ((first_row + 4 * pass + row_in_pass) * kBlockK + chunk * kStrip) * 2);
+    raw[pass].load_aligned(tokens + ((4 * pass + row_in_pass) * kBlockK + chunk * kStrip) * 2);
   }
   __syncwarp();
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    Strip values;
-    raw[pass].widen(values);
-    const QuantizedStrip strip = quantize_strip</*kTinyScales=*/false>(values, 8, kDefaultEps, format);
-    const unsigned row = first_row + 4 * pass + row_in_pass;
+    const QuantizedStrip strip = quantize_short_strip(raw[pass], format);
+    const unsigned row = 4 * pass + row_in_pass;
     // The 128-byte swizzle, as TMA writes codes.
     *reinterpret_cast<uint4*>(tokens + row * kBlockK + (chunk ^ row % 8) * 16) = strip.codes;
     if (chunk == 0) scales[row] = strip.scale;
@@ -33,10 +29,13 @@ __device__ __forceinline__ void quantize_rows(char* tokens, float* scales, int f
 
 template <Element kElement>
 __device__ __forceinline__ void quantize_block(char* tokens, float* scales, int rows, ScaleFormat format) {
-  int row = 0;
-#pragma unroll 1
-  for (; row + 4 < rows; row += 8) quantize_rows<kElement, 2>(tokens, scales, row, format);
-  if (row < rows) quantize_rows<kElement, 1>(tokens, scales, row, format);
+  if (rows <= 4) {
+    quantize_rows<kElement, 1>(tokens, scales, format);
+  } else if (rows <= 8) {
+    quantize_rows<kElement, 2>(tokens, scales, format);
+  } else {
+    quantize_rows<kElement, 4>(tokens, scales, format);
+  }
   cutlass::arch::fence_view_async_shared();
 }
 
@@ -44,9 +43,11 @@ __device__ __forceinline__ void quantize_block(char* tokens, float* scales, int 
 // could mistake its phase.
 template <class T>
 __device__ __forceinline__ void quantize_tokens(const Arguments& args, const ClusterRole& role, int warp) {
+  static_assert(T::kTokens == 16);
   const Shared<T> shared{args.layout};
   Control& control = control_block();
   const GemmParams& params = args.params;
+  meet_cta(args), meet_cluster(args);
   Cursor stage;
   for_each_tile(control, [&](const Tile&, Cursor) {
 #pragma unroll 1

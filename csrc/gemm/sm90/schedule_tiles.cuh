@@ -2,7 +2,6 @@
 // done.
 #pragma once
 
-#include "common/launch.cuh"
 #include "gemm/sm90/epilogue.cuh"
 #include "gemm/sm90/prefetch_weights.cuh"
 
@@ -40,11 +39,26 @@ class BatchIndex {
 template <class T>
 __device__ __forceinline__ void schedule_tiles(const Arguments& args, const ClusterRole& role) {
   Control& control = control_block();
-  if (args.params.shape.routing != Routing::kDense) wait_for_previous_kernel();
+  const bool dense = args.params.shape.routing == Routing::kDense;
+  if (cute::elect_one_sync()) {
+    cute::prefetch_tma_descriptor(&args.w_map), cute::prefetch_tma_descriptor(&args.a_map);
+    if (T::kTokens >= 64 && args.has_a_scales_map) cute::prefetch_tma_descriptor(&args.a_scales_map);
+  }
+  __syncwarp();
+  const Tile first = first_tile(args, role);
+  meet_cta(args);
+  if (args.has_first_wave) {
+    if (lane_index() == 0) control.tiles[0] = first;
+    warp_arrive(control.tile_full[0]);
+  }
+  if (args.has_out_map && cute::elect_one_sync()) cute::prefetch_tma_descriptor(&args.out_map);
+  __syncwarp();
+  meet_cluster(args);
+  if (!dense) wait_for_previous_kernel();
   const BatchIndex index(args);
   // The ring of slots doubles as the list of tiles that are yet to be stored.
   const bool stores = !T::kSwapped && args.has_out_map;
-  unsigned found = 0, stored = 0;
+  unsigned found = args.has_first_wave, stored = 0;
 #pragma unroll 1
   for (bool more = true; more || (stores && stored < found);) {
     if (stores && (!more || found - stored == kTileSlots)) {
@@ -59,7 +73,7 @@ __device__ __forceinline__ void schedule_tiles(const Arguments& args, const Clus
     warp_arrive(control.tile_full[slot.index]);
     more = tile.exists();
     // Once, when the other warps have all the tiles that they can take.
-    if (more ? found == kTileSlots - 1 : found < kTileSlots) prefetch_weights<T>(args, role, found + more);
+    if (dense && (more ? found == kTileSlots - 1 : found < kTileSlots)) prefetch_weights<T>(args, role);
     found += more;
   }
 }

@@ -3,6 +3,7 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
+#include "common/launch.cuh"
 #include "gemm/sm90/arguments.h"
 #include "gemm/sm90/barriers.cuh"
 #include "gemm/sm90/traits.cuh"
@@ -11,14 +12,16 @@ namespace fp8blk::sm90 {
 
 struct Control {
   Tile tiles[kTileSlots];
-  Barrier tokens_full[kMaxStages], stage_full[kMaxStages], stage_free[kMaxStages];
-  Barrier chunk_full[kChunkSlots], chunk_free[kChunkSlots];
-  Barrier tile_full[kTileSlots], bias_full[kTileSlots], tile_free[kTileSlots];
-  Barrier staging_full, staging_free;
-  Barrier inboxes_ready, inbox_full, mail_delivered;
-  Barrier previous_kernel_done;
-  volatile uint32_t sinks[16];  // one for each warp: keeps a load whose value nobody needs
+  Barrier stage_full[kMaxStages], stage_free[kMaxStages];
+  // These take one arrival each, and are set up as one more run of kMaxStages.
+  Barrier tile_full[kTileSlots], columns_full[kTileSlots], chunk_full[kChunkSlots];
+  Barrier chunk_made[kChunkSlots], staging_free, inputs_ready;
+  Barrier tokens_full[kMaxStages];
+  Barrier tile_free[kTileSlots], chunk_free[kChunkSlots];
+  Barrier staging_full, inboxes_ready, inbox_full;
+  volatile uint32_t sink;  // keeps a load whose value nobody needs
 };
+static_assert(offsetof(Control, tokens_full) - offsetof(Control, tile_full) == kMaxStages * sizeof(Barrier));
 static_assert(sizeof(Control) <= kControlBytes);
 
 extern __shared__ __align__(1024) char shared_bytes[];
@@ -44,8 +47,9 @@ struct Shared {
     return reinterpret_cast<float*>(stages() + layout.made_scales) + stage * T::kTokens;
   }
   __device__ __forceinline__ float* bias(int slot) const {
-    return reinterpret_cast<float*>(stages() + layout.bias) + slot * T::kWeights;
+    return reinterpret_cast<float*>(stages() + layout.columns) + slot * 2 * T::kWeights;
   }
+  __device__ __forceinline__ float* column_scales(int slot) const { return bias(slot) + T::kWeights; }
   __device__ __forceinline__ char* staging() const { return stages() + layout.staging; }
 };
 
@@ -53,6 +57,20 @@ template <class T>
 __device__ __forceinline__ void sync_math_warps() {
   asm volatile("bar.sync 1, %0;" ::"n"(32 * T::kMathWarps) : "memory");
 }
+
+// This CTA's place in its cluster, which shares either a tile's K or operands, never both.
+struct ClusterRole {
+  int cluster, rank, split_rank, tile_rank;
+  BlockRange blocks;
+
+  __device__ __forceinline__ explicit ClusterRole(const Arguments& args) {
+    rank = cute::block_rank_in_cluster();
+    cluster = cute::cluster_id_in_grid().x;
+    split_rank = args.plan.splits > 1 ? rank : 0;
+    tile_rank = rank - split_rank;
+    blocks = args.blocks[rank];
+  }
+};
 
 // Calls `f(tile, slot)` for each tile that the scheduler warp hands out. A whole warp calls.
 template <class F>
@@ -66,19 +84,34 @@ __device__ __forceinline__ void for_each_tile(Control& control, F f) {
   }
 }
 
-// This CTA's place in its cluster, which shares either a tile's K or operands, never both.
-struct ClusterRole {
-  int cluster, split_rank, tile_rank;
-  BlockRange blocks;
+// With args.has_first_wave, the warps that start the first loads find their tile while the barriers are being
+// set up.
+__device__ __forceinline__ Tile first_tile(const Arguments& args, const ClusterRole& role) {
+  Tile tile = args.first_wave.tile(role.cluster, role.rank);
+  asm volatile("" : "+r"(tile.row), "+r"(tile.column));  // here, and not after the barrier
+  return tile;
+}
 
-  __device__ __forceinline__ explicit ClusterRole(const Arguments& args) {
-    const int rank = cute::block_rank_in_cluster();
-    cluster = cute::cluster_id_in_grid().x;
-    split_rank = args.plan.splits > 1 ? rank : 0;
-    tile_rank = rank - split_rank;
-    blocks = {args.split_points[split_rank], args.split_points[split_rank + 1]};
-  }
-};
+template <class T>
+__device__ __forceinline__ void expect_codes(const Arguments& args, int stage) {
+  Control& control = control_block();
+  if constexpr (T::kQuantizes) control.tokens_full[stage].arrive_and_expect_tx(args.token_bytes);
+  control.stage_full[stage].arrive_and_expect_tx(args.weight_bytes + (T::kQuantizes ? 0 : args.token_bytes));
+}
+
+// Every warp calls both, once. After the first it may use this CTA's barriers; after the second, its peers'.
+__device__ __forceinline__ void meet_cta(const Arguments& args) {
+  asm volatile("bar.sync 0;" ::: "memory");
+  if (args.has_cluster) cute::cluster_arrive_relaxed();
+}
+__device__ __forceinline__ void meet_cluster(const Arguments& args) {
+  if (args.has_cluster) cute::cluster_wait();
+}
+
+// The streaming quantizer has done this waiting before it let this kernel start.
+__device__ __forceinline__ void wait_for_inputs(const Arguments& args) {
+  if (args.params.token_flags == nullptr) wait_for_previous_kernel();
+}
 
 // In a grouped product all experts' rows lie in one matrix.
 __device__ __forceinline__ int token_batch(const Arguments& args, const Tile& tile) {

@@ -33,7 +33,6 @@ struct Traits {
   static constexpr int kWeightScaleSlots = kVariant.weight_scale_slots();
   static constexpr int kChunkBlocks = kVariant.chunk_blocks();
   static constexpr int kChunkFloats = kVariant.chunk_floats();
-  static constexpr int kOutboxPitch = kVariant.outbox_pitch();
   static constexpr int kTokenBytes = kVariant.token_bytes();
   static constexpr int kCodeBytes = kVariant.code_bytes();
 

@@ -1,0 +1,62 @@
+// A dense product's first lap round the stages, with as few instructions before it as can be. It uses no
+// multicast, so it need not wait for the cluster.
+#pragma once
+
+#include "gemm/sm90/shared_memory.cuh"
+
+namespace fp8blk::sm90 {
+
+__device__ __forceinline__ void load_box(const CUtensorMap& map, const Barrier& full, uint64_t hint, void* to,
+                                         int column, int row, int batch = 0) {
+  cute::SM90_TMA_LOAD_3D::copy(&map, reinterpret_cast<uint64_t*>(const_cast<Barrier*>(&full)), hint, to,
+                               column, row, batch);
+}
+
+constexpr uint64_t kKeepInL2 = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+// The blocks of the first tile that load_first_lap takes care of.
+__device__ __forceinline__ int blocks_in_first_lap(const Arguments& args, const ClusterRole& role) {
+  return args.has_first_wave ? min(args.plan.stages, role.blocks.end - role.blocks.begin) : 0;
+}
+
+// For one thread. The token scales of the first kChunkSlots chunks come too, if TMA loads them at all: asked
+// for later, they would queue behind the whole lap.
+template <class T>
+__device__ __forceinline__ void load_first_lap(const Arguments& args, const ClusterRole& role,
+                                               const Tile& tile) {
+  const Shared<T> shared{args.layout};
+  Control& control = control_block();
+  const auto load_stage = [&](int stage) {
+    const Barrier& full = control.stage_full[stage];
+    const Barrier& tokens_full = T::kQuantizes ? control.tokens_full[stage] : full;
+    const int k = (role.blocks.begin + stage) * kBlockK;
+    load_box(args.w_map, full, args.weight_hint, shared.weights(stage), k, tile.column);
+    load_box(args.a_map, tokens_full, kKeepInL2, shared.tokens(stage), k, tile.row);
+    if (args.plan.cluster_rows > 1) {
+      load_box(args.w_map, full, args.weight_hint, shared.weights(stage) + T::kWeights / 2 * kBlockK, k,
+               tile.column + T::kWeights / 2);
+    }
+    if (T::kTokens >= 64 && args.plan.cluster_columns > 1) {
+      load_box(args.a_map, full, kKeepInL2, shared.tokens(stage) + T::kTokens / 2 * kBlockK, k,
+               tile.row + T::kTokens / 2);
+    }
+    expect_codes<T>(args, stage);
+  };
+
+  wait_for_previous_kernel();
+  load_stage(0);
+  if (T::kTokens >= 64 && args.has_a_scales_map) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunkSlots; ++chunk) {
+      const int block = role.blocks.begin + chunk * T::kChunkBlocks;
+      if (block >= role.blocks.end) break;
+      load_box(args.a_scales_map, control.chunk_full[chunk], kKeepInL2, shared.token_scales(chunk), tile.row,
+               block * T::kParts);
+    }
+  }
+  control.inputs_ready.arrive();
+#pragma unroll 1
+  for (int stage = 1; stage < blocks_in_first_lap(args, role); ++stage) load_stage(stage);
+}
+
+}  // namespace fp8blk::sm90

@@ -1,0 +1,94 @@
+// Adding a partial sum, times its two scales, to a tile's sum.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include <cute/arch/mma_sm90.hpp>
+
+#include "gemm/sm90/shared_memory.cuh"
+
+namespace fp8blk::sm90 {
+
+// Keeps the compiler from moving uses of the registers across the wgmma fence or wait next to it.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(registers[i]);
+}
+
+// The scales of a thread's share of one partial sum.
+template <class T>
+struct PartialScales {
+  static constexpr int kRows = T::kSwapped && T::kWeightsPerScale > 1 ? 1 : 2;
+  float rows[kRows];
+  float columns[T::kSwapped ? 2 * T::kFragments : T::kWeightScales];
+
+  // Where a thread's first scales lie among a tile's.
+  static __device__ __forceinline__ int first_token(int warp) {
+    return T::kSwapped ? lane_index() % 4 * 2 : warp * 16 + lane_index() / 4;
+  }
+  static __device__ __forceinline__ int first_weight(int warp) {
+    return !T::kSwapped ? 0 : kRows == 1 ? warp / 4 : warp * 16 + lane_index() / 4;
+  }
+
+  __device__ __forceinline__ void load(const float* tokens, const float* weights, int slab) {
+    const float* own =
+        T::kSwapped ? weights + T::mma_row(0, slab) / T::kWeightsPerScale : tokens + T::mma_row(0, slab);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) rows[i] = own[8 * i];
+    if constexpr (T::kSwapped) {
+#pragma unroll
+      for (int f = 0; f < T::kFragments; ++f) {
+        const float2 pair = reinterpret_cast<const float2*>(tokens)[4 * f];
+        columns[2 * f] = pair.x, columns[2 * f + 1] = pair.y;
+      }
+    } else if constexpr (T::kWeightScales > 2) {
+#pragma unroll
+      for (int i = 0; i < T::kWeightScales; ++i) {
+        const float4 quad = reinterpret_cast<const float4*>(weights)[i / 4];
+        columns[i] = i % 4 == 0 ? quad.x : i % 4 == 1 ? quad.y : i % 4 == 2 ? quad.z : quad.w;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < T::kWeightScales; ++i) columns[i] = weights[i];
+    }
+  }
+};
+
+// What a partial sum is multiplied by. The products of the scales are made ahead of the promotion, unless
+// every value has its own.
+template <class T>
+class Factors {
+  using Scales = PartialScales<T>;
+  static constexpr int kColumns = sizeof(Scales::columns) / sizeof(float);
+  static constexpr bool kAhead = !T::kSwapped || Scales::kRows == 1;
+
+ public:
+  __device__ __forceinline__ explicit Factors(const Scales& scales) : scales_(scales) {
+    if constexpr (kAhead) {
+#pragma unroll
+      for (int i = 0; i < Scales::kRows * kColumns; ++i) products_[i] = product(i / kColumns, i % kColumns);
+      pin(products_);
+    }
+  }
+
+  __device__ __forceinline__ void promote(float (&sum)[T::kFragments * 4],
+                                          const float (&partial)[T::kFragments * 4]) const {
+#pragma unroll
+    for (int i = 0; i < T::kFragments * 4; ++i) {
+      const int row = i / 2 % Scales::kRows,
+                column = T::kSwapped ? i / 4 * 2 + i % 2 : i / 4 * 8 / T::kWeightsPerScale;
+      sum[i] =
+          __fmaf_rn(kAhead ? products_[row * kColumns + column] : product(row, column), partial[i], sum[i]);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ float product(int row, int column) const {
+    return __fmul_rn(scales_.rows[row], scales_.columns[column]);
+  }
+
+  Scales scales_;
+  float products_[Scales::kRows * kColumns];
+};
+
+}  // namespace fp8blk::sm90

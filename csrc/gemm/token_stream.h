@@ -1,0 +1,47 @@
+// The order in which the streaming quantizer makes the tokens, while the GEMM already multiplies the first
+// of them. Plain C++.
+#pragma once
+
+#include "gemm/params.h"
+
+namespace fp8blk {
+
+constexpr int kPieceRows = 32;  // a piece is these rows of one K block, and has a flag that says it is ready
+
+struct Piece {
+  int row_piece, block;
+};
+
+class TokenStream {
+ public:
+  TokenStream() = default;
+
+  // The GEMM goes along K through `band_rows` rows at a time, so the pieces do too.
+  TokenStream(const GemmShape& shape, int band_rows)
+      : down_(ceil_div(shape.m, kPieceRows)),
+        blocks_(shape.k_blocks()),
+        band_(least(ceil_div(band_rows, kPieceRows), down_)) {}
+
+  int band_rows() const { return band_ * kPieceRows; }
+  FP8BLK_HOST_DEVICE int64_t count() const { return int64_t{down_} * blocks_; }
+
+  // `index` is under 2^31.
+  FP8BLK_HOST_DEVICE Piece at(unsigned index) const {
+    const unsigned top = index / (band_ * blocks_) * band_, height = least<unsigned>(band_, down_ - top);
+    index -= top * blocks_;
+    const unsigned left = index / (height * kRun) * kRun, width = least<unsigned>(kRun, blocks_ - left);
+    index -= left * height;
+    return {int(top + index / width), int(left + index % width)};
+  }
+
+  // A piece past the matrix has its last one's flag.
+  FP8BLK_HOST_DEVICE int flag_of(Piece piece) const {
+    return least(piece.block, blocks_ - 1) * down_ + least(piece.row_piece, down_ - 1);
+  }
+
+ private:
+  static constexpr unsigned kRun = 4;  // neighbouring K blocks are read together, for DRAM's sake
+  int down_, blocks_, band_;
+};
+
+}  // namespace fp8blk

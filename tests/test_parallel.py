@@ -41,7 +41,9 @@ def test_ranks_match_one_process(tmp_path, backend, device_type, world_size):
     if failures := [failure for report in reports for failure in report.values() if failure]:
         pytest.fail("\n".join(failures), pytrace=False)
     assert statuses == [0] * world_size
-    assert [list(report) for report in reports] == [list(parallel_cases.CASES)] * world_size
+    assert [list(report) for report in reports] == [
+        parallel_cases.cases_for(backend, device_type)
+    ] * world_size
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ set(CMAKE_BUILD_TYPE Release CACHE STRING "Release is -O3 without fast math")
 project(fp8blk LANGUAGES CXX)
 
 option(FP8BLK_CUDA_LIBRARY "Build libfp8blk.so (needs nvcc, torch and CUTLASS)" ON)
-option(FP8BLK_HOST_MODULE "Build the tests' module fp8blk_host (needs pybind11)" OFF)
+option(FP8BLK_HOST_MODULE "Build the tests' modules fp8blk_host and fp8blk_sm100 (needs pybind11)" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

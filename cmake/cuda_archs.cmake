@@ -1,7 +1,7 @@
 # Sets `result` to the architectures that `text` names, each once, spelled and ordered as in `supported`.
 # Empty text names them all.
 function(fp8blk_parse_cuda_archs text result)
-  set(supported 90a)
+  set(supported 90a 100a)
 
   string(TOLOWER "${text}" lower)
   string(REGEX MATCHALL "[^ ,;]+" words "${lower}")

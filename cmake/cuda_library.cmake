@@ -1,19 +1,11 @@
 # libfp8blk.so, and the tuning program that shares its kernels.
 
 include(cmake/cuda_archs.cmake)
-include(cmake/python_package.cmake)
 
 set(FP8BLK_CUDA_ARCHS "" CACHE STRING "GPU architectures; empty for all that have kernels")
 fp8blk_parse_cuda_archs("${FP8BLK_CUDA_ARCHS}" archs)
 
-set(CMAKE_CUDA_ARCHITECTURES OFF)  # chosen for each file below
-set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
-set(CMAKE_CUDA_STANDARD 20)
-set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-enable_language(CUDA)
-add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
-
-include(third_party/cutlass/cutlass.cmake)
+include(cmake/cuda_language.cmake)
 fp8blk_link_python_package(torch torch torch_root)
 
 # Sets `result` to the files matching the patterns. A file under a folder such as sm90/ is compiled for that
@@ -47,11 +39,6 @@ fp8blk_glob_sources(cutlass_backend_sources csrc/gemm/cutlass_gemm*.cu csrc/gemm
 fp8blk_glob_sources(kernel_sources csrc/*.cpp csrc/*.cu)
 list(FILTER kernel_sources EXCLUDE REGEX "^csrc/bindings/")
 list(REMOVE_ITEM kernel_sources ${op_sources} ${cutlass_backend_sources})
-
-add_library(fp8blk_torch_free INTERFACE)
-target_include_directories(fp8blk_torch_free INTERFACE csrc)
-target_include_directories(fp8blk_torch_free SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_link_libraries(fp8blk_torch_free INTERFACE cutlass_headers ${CMAKE_DL_LIBS})
 
 add_library(fp8blk_kernels OBJECT ${kernel_sources})
 target_link_libraries(fp8blk_kernels PUBLIC fp8blk_torch_free)

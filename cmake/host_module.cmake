@@ -1,4 +1,5 @@
-# The Python module fp8blk_host, through which the tests check kernel choice and tile scheduling without a GPU.
+# The Python modules through which the tests check the host-side C++ without a GPU: fp8blk_host for sm90's kernel
+# choice and tile scheduling, and where there is an nvcc, fp8blk_sm100 for the arguments of the sm100 kernels.
 
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m pybind11 --cmakedir
@@ -7,6 +8,15 @@ execute_process(
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-file(GLOB host_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp csrc/gemm/*.cpp)
-pybind11_add_module(fp8blk_host NO_EXTRAS ${host_sources})
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/gemm/*.cpp)
+pybind11_add_module(fp8blk_host NO_EXTRAS csrc/bindings/host_module.cpp ${host_sources})
 target_include_directories(fp8blk_host PRIVATE csrc)
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  include(cmake/cuda_language.cmake)
+  pybind11_add_module(fp8blk_sm100 NO_EXTRAS
+    csrc/bindings/sm100_module.cpp csrc/bindings/sm100_rehearsal.cu csrc/gemm/sm100/plan.cpp)
+  target_link_libraries(fp8blk_sm100 PRIVATE fp8blk_torch_free)
+endif()

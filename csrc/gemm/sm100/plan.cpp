@@ -10,8 +10,11 @@ bool blocks_hold_whole(int step, int block, int size) { return block % step == 0
 
 Variant choose_variant(const PlanRequest& request, int sms) {
   const GemmShape& shape = request.shape;
-  if (!blocks_hold_whole(128, shape.block_k, shape.k))
-    return request.exponents && shape.k <= kMaxSwizzledK ? Variant::kMxfp8 : Variant::kFineGroups;
+  if (!blocks_hold_whole(128, shape.block_k, shape.k)) {
+    // Every run of a list would need room for 128 rows' swizzled scales, and a list can have a run a row.
+    const bool can_swizzle = shape.k <= kMaxSwizzledK && shape.listed_runs == 0;
+    return request.exponents && can_swizzle ? Variant::kMxfp8 : Variant::kFineGroups;
+  }
   if (!blocks_hold_whole(128, shape.block_n, shape.n)) return Variant::kRowScales;
   // The three below should give the same bits, but the hardware does not promise it.
   if (request.batch_invariant) return Variant::kOneSm;

@@ -1,5 +1,6 @@
-"""What ptxas made of the GEMM. Small edits to the source can cost a tenth of its speed with no warning."""
+"""What ptxas made of the GEMMs. Small edits to the source can cost a tenth of the speed with no warning."""
 
+import functools
 import os
 import re
 import subprocess
@@ -19,17 +20,43 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+# In the order of sm100::Variant.
+SM100_VARIANTS = ("few tokens", "one SM", "two SMs", "row scales", "fine groups", "MXFP8")
+
+
+def cuobjdump(architecture, *options):
+    if architecture not in fp8blk.build_info()["cuda_archs"]:
+        pytest.skip(f"fp8blk was built without {architecture}")
+    environment = os.environ | {"PATH": f"{TOOLS}{os.pathsep}{os.environ['PATH']}"}
+    command = [TOOLS / "cuobjdump", *options, "-arch", f"sm_{architecture}", LIBRARY]
+    return subprocess.check_output(command, text=True, env=environment)
+
+
+@functools.cache
+def kernel_names(architecture):
+    return set(re.findall(r"Function (\S+):", cuobjdump(architecture, "-res-usage")))
+
+
+def variants(architecture, pattern):
+    """The instructions of the kernels whose names match, by the number in the name."""
+    numbers = {
+        name: int(match[1]) for name in kernel_names(architecture) if (match := re.match(pattern, name))
+    }
+    assert numbers and sorted(numbers.values()) == list(range(len(numbers)))
+    functions = cuobjdump(architecture, "-sass", "-fun", ",".join(numbers)).split("Function : ")[1:]
+    assert len(functions) == len(numbers)
+    return {numbers[text.split()[0]]: re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", text) for text in functions}
+
+
 @pytest.fixture(scope="module")
 def kernels():
-    """Each variant's instructions."""
-    environment = os.environ | {"PATH": f"{TOOLS}{os.pathsep}{os.environ['PATH']}"}
-    dump = subprocess.check_output([TOOLS / "cuobjdump", "-sass", LIBRARY], text=True, env=environment)
-    found = {}
-    for function in dump.split("Function : ")[1:]:
-        if variant := re.match(r"_ZN6fp8blk4sm9011gemm_kernelINS0_6TraitsILi(\d+)E", function):
-            found[int(variant[1])] = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", function)
-    assert found and sorted(found) == list(range(len(found)))
-    return found
+    return variants("90a", r"_ZN6fp8blk4sm9011gemm_kernelINS0_6TraitsILi(\d+)E")
+
+
+@pytest.fixture(scope="module")
+def sm100_kernels():
+    found = variants("100a", r"_ZN6fp8blk5sm10011gemm_kernelILNS0_7VariantE(\d+)E")
+    return dict(zip(SM100_VARIANTS, map(found.get, range(len(found))), strict=True))
 
 
 def mainloop(instructions):
@@ -55,3 +82,47 @@ def test_descriptors_stay_in_uniform_registers(kernels):
     """When ptxas loses sight of a warp's convergence, it moves four words for each wgmma."""
     for variant, code in kernels.items():
         assert count(mainloop(code), "R2UR") < 2 * count(code, "QGMMA"), variant
+
+
+def test_only_the_gemms_differ_between_architectures():
+    """The quantizers and moe's kernels are there for both, and neither has the other's GEMM."""
+
+    def shared(architecture, own):
+        # nvcc's names for unnamed namespaces are the same in each architecture's pass.
+        return {name for name in kernel_names(architecture) if not re.search(own, name)}
+
+    both = shared("100a", "^_ZN6fp8blk5sm100")
+    assert both == shared("90a", "^_ZN6fp8blk4sm90|^_ZN7cutlass13device_kernel.*Sm90")
+    assert any("quantize" in name for name in both) and any("sort_slots" in name for name in both)
+
+
+def test_no_sm100_kernel_spills(sm100_kernels):
+    assert [name for name, code in sm100_kernels.items() if count(code, "STL") + count(code, "LDL")] == []
+
+
+@pytest.mark.parametrize("name", SM100_VARIANTS)
+def test_sm100_kernels_use_tcgen05(sm100_kernels, name):
+    """Compiled for another target, CUTLASS puts breakpoints in place of these and says nothing."""
+    code, paired, block_scaled = sm100_kernels[name], name == "two SMs", name == "MXFP8"
+    mmas = [text for text in code if "UTCQMMA" in text]  # tcgen05.mma, on 32 of a stage's 128 values of K
+    assert len(mmas) == 4 and all((".2CTA" in text) == paired for text in mmas)
+    assert all(bool(re.search(r"idesc\[\w+\], tmem", text)) == block_scaled for text in mmas)
+    assert bool(count(code, "UTCCP")) == block_scaled  # tcgen05.cp, of scales to tensor memory
+    assert count(code, "LDTM") and count(code, "UTCBAR") and count(code, "UTMALDG")  # .ld, .commit and TMA
+
+
+@pytest.mark.parametrize("name", SM100_VARIANTS)
+def test_sm100_kernels_wait_for_their_table_of_groups(sm100_kernels, name):
+    first = next(text for text in sm100_kernels[name] if re.search(r"ACQBULK|\bLDG?\.|\bBRA\b", text))
+    assert first.split() == ["ACQBULK"]  # griddepcontrol.wait
+
+
+@pytest.mark.parametrize("name", SM100_VARIANTS[:-1])
+def test_sm100_warpgroups_share_the_registers_that_there_are(sm100_kernels, name):
+    """One that asks for more waits for ever."""
+    at_launch = 65536 // (3 * 128) // 8 * 8
+    (lowered,), (raised,) = (
+        {int(text.split()[-1], 16) for text in sm100_kernels[name] if f"USETMAXREG.{change}" in text}
+        for change in ("DEALLOC", "TRY_ALLOC")
+    )
+    assert 2 * lowered + raised <= 3 * at_launch

@@ -14,7 +14,8 @@ void run_on_sm100(Call& call, const GemmParams& params, int expected_m, const Op
 
 std::string describe_on_sm100(Call& call, const GemmShape& shape, const Options& options) {
   call.stream();  // makes the device current, or says why it has no kernels
-  return sm100::describe_gemm({shape, shape.m, /*exponents=*/false, options.batch_invariant, options.num_sms},
+  const bool is_mxfp8 = shape.block_n == 1 && shape.block_k == 32;
+  return sm100::describe_gemm({shape, shape.m, is_mxfp8, options.batch_invariant, options.num_sms},
                               call.device());
 }
 

@@ -131,9 +131,9 @@ def test_rms_norm_quantize(device, with_residual):
         (1, 1, 1),
         (5, 70, 1200),
         (30, 130, 256),
-        (70, 20, 1024),
+        (70, 20, 2304),
         (513, 8, 144),
-        *gpu_only((130, 2200, 256), (530, 136, 400)),
+        *gpu_only((130, 2200, 256), (530, 136, 400), (70, 520, 4112), (500, 4100, 4112), (650, 520, 400)),
     ],
 )
 def test_gemm_in_each_band(device, m, n, k):
@@ -147,7 +147,7 @@ def test_gemm_in_each_band(device, m, n, k):
     "block_size", [(1, 128), (1, 32), (32, 32), (128, 64), (48, 96), (256, 256), (1, -1), (-1, -1)]
 )
 def test_every_recipe(device, m, block_size):
-    a, w = random_pair((m, 336), (150, 336), device, block_size)
+    a, w = random_pair((m, 336), (150 if m < 32 else 400, 336), device, block_size)
     out = fp8blk.gemm(a.codes, a.scales, w.codes, w.scales, block_size=block_size, out_dtype=torch.float32)
     oracle.assert_product(out, a.values, w.values)
 
@@ -169,8 +169,8 @@ def test_any_strides(device, striding):
 @both_backends
 @pytest.mark.parametrize("t", [3, *gpu_only(520)])
 def test_bmm(device, t):
-    a, w = random_pair((t, 3, 1024), (3, 40, 1024), device)
-    bias = torch.randn(3, 40, device=device)
+    a, w = random_pair((t, 3, 1024), (3, 130, 1024), device)
+    bias = torch.randn(3, 130, device=device)
     out = fp8blk.bmm(a.codes, a.scales, w.codes, w.scales, bias)
     for g in range(3):
         oracle.assert_product(out[:, g], a.values[:, g], w.values[g], bias[g])
@@ -237,7 +237,7 @@ def test_nan_and_inf_stay_in_their_rows(device):
     "sizes", [[3, 0, 40, 1], [0] * 270 + [2, 0, 5], *gpu_only([70, 0, 200], [900, 200])], ids=sum
 )
 def test_grouped_gemm(device, sizes):
-    a, w = random_pair((sum(sizes) + 3, 256), (len(sizes), 40, 256), device)
+    a, w = random_pair((sum(sizes) + 3, 256), (len(sizes), 520 if max(sizes) > 64 else 40, 256), device)
     offsets = counts(sizes, device).cumsum(0).int()
     out = fp8blk.grouped_gemm(a.codes, a.scales, w.codes, w.scales, offsets)
     for rows, values, weight in zip(out[:-3].split(sizes), a.values[:-3].split(sizes), w.values, strict=True):
@@ -245,10 +245,13 @@ def test_grouped_gemm(device, sizes):
 
 
 @both_backends
-@pytest.mark.parametrize("expected_m", [0, None])
-def test_masked_gemm(device, expected_m):
-    sizes = [3, 0, 70, 33]
-    a, w = random_pair((4, 70, 256), (4, 40, 256), device)
+@pytest.mark.parametrize(
+    ("capacity", "n", "expected_m"),
+    [(70, 40, 0), (70, 40, None), *gpu_only((70, 520, None), (600, 520, 10**6))],
+)
+def test_masked_gemm(device, capacity, n, expected_m):
+    sizes = [3, 0, capacity, 33]
+    a, w = random_pair((4, capacity, 256), (4, n, 256), device)
     a.scales[0, 3:] = math.nan
     out = fp8blk.masked_gemm(
         a.codes, a.scales, w.codes, w.scales, counts(sizes, device), expected_m=expected_m
@@ -271,16 +274,14 @@ def test_wild_routes_write_nothing_outside(device, routing):
 
 @both_backends
 @pytest.mark.parametrize(
-    ("tokens", "activation", "on_input", "combine"), [(5, "gelu", True, False), (35, "silu", False, True)]
+    ("tokens", "activation", "on_input", "combine"),
+    [(5, "gelu", True, False), (35, "silu", False, True), *gpu_only((40, "silu", True, True))],
 )
 def test_moe(device, backend, tokens, activation, on_input, combine):
-    experts, top_k, hidden, inner = (
-        3,
-        tokens - 2,
-        32 if INTERPRETED else 160,
-        16,
-    )  # up to 1155 slots, more than are sorted at once
-    x = torch.randn(tokens, hidden, dtype=torch.bfloat16, device=device) / 8
+    # From 35 tokens on, there are more slots than are sorted at once.
+    experts, top_k = 3, tokens - 2
+    hidden, inner = (32, 16) if INTERPRETED else (1040, 144)
+    x = torch.randn(tokens, hidden, dtype=torch.bfloat16, device=device) / math.sqrt(hidden)
     w13 = random_operand(experts, 2 * inner, hidden, device=device, block_size=(128, 128))
     w2 = random_operand(experts, hidden, inner, device=device, block_size=(128, 128))
     ids = torch.randint(-1, experts + 1, (tokens, top_k), device=device)
@@ -293,9 +294,10 @@ def test_moe(device, backend, tokens, activation, on_input, combine):
         expected = oracle.moe(x, w13.values, w2.values, ids, weights, 128, activation, 2.5, on_input)
     else:
         chosen, factors = ids.clamp(0, experts - 1), weights.double()[..., None]
-        h = torch.einsum("th,tsnh->tsn", x.double(), w13.values[chosen]) * (factors if on_input else 1)
+        token, slot = torch.arange(tokens, device=device)[:, None], torch.arange(top_k, device=device)
+        h = (x.double() @ w13.values.mT)[chosen, token] * (factors if on_input else 1)
         h = getattr(torch.nn.functional, activation)(h[..., :inner]) * h[..., inner:]
-        expected = torch.einsum("tsi,tshi->tsh", h, w2.values[chosen]) * (1 if on_input else factors) * 2.5
+        expected = (h @ w2.values.mT[:, None])[chosen, token, slot] * (1 if on_input else factors) * 2.5
         expected[~valid] = 0
     assert oracle.relative_error(out, expected.sum(1) if combine else expected) < 1e-2
     assert combine or not out[~valid].any()
@@ -304,7 +306,7 @@ def test_moe(device, backend, tokens, activation, on_input, combine):
 @both_backends
 def test_batch_invariance(device):
     x = torch.randn(70 if INTERPRETED else 530, 1024, device=device).half()
-    w = random_operand(64, 1024, device=device, block_size=(128, 128))
+    w = random_operand(128, 1024, device=device, block_size=(128, 128))
     with fp8blk.config(batch_invariant=True):
         whole = fp8blk.linear(x, w.codes, w.scales)
         for rows in (slice(7, 8), slice(3, 34), slice(20, 70)):

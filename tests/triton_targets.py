@@ -18,6 +18,7 @@ GPUS = {
     "sm86": (GPUTarget("cuda", 86, 32), 84, 99 * 1024),
     "sm89": (GPUTarget("cuda", 89, 32), 142, 99 * 1024),
     "sm90": (GPUTarget("cuda", 90, 32), 132, 227 * 1024),
+    "sm100": (GPUTarget("cuda", 100, 32), 148, 227 * 1024),
     "sm120": (GPUTarget("cuda", 120, 32), 170, 99 * 1024),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 304, 64 * 1024),
 }

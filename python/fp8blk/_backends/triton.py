@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gpu import architecture
+from .gpu import architecture, lacks_fp8_tensor_cores
 from .interface import Arguments, Backend
 
 _OLDEST_TRITON = (3, 6)
 _LARGEST_SIZE = 10**9
-_WITHOUT_FP8 = ("sm80", "sm86", "sm87")
 _QUANTIZERS = ("quantize", "silu_mul_quantize", "rms_norm_quantize")
 _PRODUCTS = ("gemm", "bmm", "linear", "grouped_gemm", "masked_gemm", "moe")
 
@@ -55,9 +54,9 @@ def why_beyond_limits(op: str, arguments: Arguments) -> str:
 
 def _why_not(op: str, arguments: Arguments) -> str:
     if op in _PRODUCTS:
-        gpu = architecture(arguments["w13" if op == "moe" else "w"].device)
-        if gpu in _WITHOUT_FP8:
-            return f"{gpu} has no FP8 tensor cores; use backend='weight_only'"
+        device = arguments["w13" if op == "moe" else "w"].device
+        if lacks_fp8_tensor_cores(device):
+            return f"{architecture(device)} has no FP8 tensor cores; use backend='weight_only'"
     return why_beyond_limits(op, arguments)
 
 

@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from .. import _scales
 from .._backends.interface import Options
 from .gemm_kernel import multiply_tiles, sum_splits
-from .plans import Problem, choose_plan
+from .plans import MOST_SPLITS, Problem, choose_plan
 from .target import target_of
 
 _ALIGNMENT = 16
@@ -73,9 +73,9 @@ def multiply(
     step = min(step, 2 * _LONGEST_STEP // a.itemsize)
     operands = _VALUE_TYPES[a.dtype] if a_scales is None else _CODE_TYPES["" if widens else target.fp8]
     usual_m = m if expected_m is None else min(expected_m, m)
-    problem = Problem(weights, usual_m, n, k, step, a.itemsize, not operands.is_fp8(), routing != "all")
+    routed, gathers = routes is not None, a_rows is not None
+    problem = Problem(weights, usual_m, n, k, step, a.itemsize, not operands.is_fp8(), routed, gathers)
     plan = choose_plan(problem, options, target)
-    tma = plan.tma and a_rows is None
 
     if operands != tl.float8e4nv:
         a, w = a if a_scales is None else a.view(torch.int8), w.view(torch.int8)
@@ -85,20 +85,22 @@ def multiply(
     block_stride = w_scales.stride(1) * (bn if w_scales.dtype == torch.int32 else 1)
     out_rows = out.shape[0] * m
     matrix_rows, row_step = (m, 1) if out.is_contiguous() else (1, out.shape[0])
-    partials = out.new_empty((plan.splits, out_rows, n), dtype=torch.float32) if plan.splits > 1 else None
+    summed_rows = out_rows if plan.splits > 1 else 0
+    partials = out.new_empty((plan.splits, summed_rows, n), dtype=torch.float32) if plan.may_split else None
 
     row_tiles = triton.cdiv(m, plan.parts * plan.rows)
     row_tiles = row_tiles + min(weights, m) - 1 if routing == "grouped" else row_tiles * weights
     programs = row_tiles * triton.cdiv(n, plan.columns)
-    if routes is not None:  # Most of these tiles may turn out to be empty.
+    if routed:  # Most of these tiles may turn out to be empty.
         programs = min(programs, _PROGRAMS_AN_SM * target.sms)
     multiply_tiles[min(programs, options.num_sms or programs), plan.splits](
-        TensorDescriptor.from_tensor(a, [1, plan.rows, step]) if tma else a,
+        TensorDescriptor.from_tensor(a, [1, plan.rows, step]) if plan.a_by_tma else a,
         None if a_scales is None else _readable(a_scales),
-        TensorDescriptor.from_tensor(w, [1, plan.columns, step]) if tma else w,
+        TensorDescriptor.from_tensor(w, [1, plan.columns, step]) if plan.w_by_tma else w,
         _readable(w_scales),
-        bias if partials is None else None,
-        out if partials is None else partials,
+        bias,
+        out,
+        partials,
         None if routes is None else routes.contiguous(),
         a_rows,
         weights,
@@ -117,7 +119,7 @@ def multiply(
         matrix_rows,
         row_step,
         ROUTING=routing,
-        PERSISTENT=routes is not None or options.num_sms is not None,
+        PERSISTENT=routed or options.num_sms is not None,
         OPERANDS=operands,
         ROWS=plan.rows,
         PARTS=plan.parts,
@@ -125,25 +127,28 @@ def multiply(
         STEP=step,
         STAGES=plan.stages,
         SWAPPED=plan.swapped,
-        TMA=tma,
+        A_BY_TMA=plan.a_by_tma,
+        W_BY_TMA=plan.w_by_tma,
         WHOLE_STEPS=k % step == 0,
         STEP_IS_GROUP=bk <= step,
         ONE_W_SCALE=bn == n or bn % plan.columns == 0,
         num_warps=plan.warps,
         num_stages=plan.stages,
-        **({"maxnreg": plan.registers} if plan.registers and target.capability else {}),
         **target.overlap,
     )
-    if partials is not None:
-        sum_splits[out_rows, triton.cdiv(n, _SUMMED_COLUMNS)](
+    if (
+        plan.may_split
+    ):  # An empty grid launches nothing, but has the kernel compiled for the rest of the band.
+        sum_splits[summed_rows, triton.cdiv(n, _SUMMED_COLUMNS)](
             partials,
             bias,
             out,
+            plan.splits,
             out_rows,
             n,
             weights,
             matrix_rows,
-            plan.splits,
+            MOST_SPLITS,
             _SUMMED_COLUMNS,
             **target.overlap,
         )

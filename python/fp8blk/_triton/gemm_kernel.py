@@ -65,7 +65,7 @@ def _finished(total: tl.tensor) -> tl.tensor:
         "w_scales_matrix_stride",
         "w_scales_row_stride",
         "w_scales_group_stride",
-        "out_split_rows",
+        "out_rows",
         "out_matrix_rows",
         "out_row_step",
     ],
@@ -78,6 +78,7 @@ def multiply_tiles(
     w_scales: tl.tensor,
     bias: tl.tensor | None,
     out: tl.tensor,
+    partials: tl.tensor | None,
     routes: tl.tensor | None,
     a_rows: tl.tensor | None,
     weights: tl.int32,
@@ -96,7 +97,7 @@ def multiply_tiles(
     w_scales_matrix_stride: tl.int64,
     w_scales_row_stride: tl.int64,
     w_scales_group_stride: tl.int64,
-    out_split_rows: tl.int64,
+    out_rows: tl.int64,
     out_matrix_rows: tl.int64,
     out_row_step: tl.int64,
     ROUTING: tl.constexpr,
@@ -108,7 +109,8 @@ def multiply_tiles(
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     SWAPPED: tl.constexpr,
-    TMA: tl.constexpr,
+    A_BY_TMA: tl.constexpr,
+    W_BY_TMA: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
     STEP_IS_GROUP: tl.constexpr,
     ONE_W_SCALE: tl.constexpr,
@@ -149,7 +151,7 @@ def multiply_tiles(
             start = step * STEP
             group = step if STEP_IS_GROUP else step // steps_a_group
             w_tile = _load_step(
-                w, weight, first_column, w_offsets, columns < n, start, k, STEP, WHOLE_STEPS, TMA
+                w, weight, first_column, w_offsets, columns < n, start, k, STEP, WHOLE_STEPS, W_BY_TMA
             )
             w_tile = _as_operand(w_tile, OPERANDS)
             w_scale = load_scales(w_scale_rows, group, w_scales_group_stride)
@@ -160,7 +162,7 @@ def multiply_tiles(
                 top = first_row + part * ROWS
                 a_offsets = matrix * a_matrix_stride + sources[part] * a_row_stride
                 live = top + tl.arange(0, ROWS) < end_row
-                a_tile = _load_step(a, matrix, top, a_offsets, live, start, k, STEP, WHOLE_STEPS, TMA)
+                a_tile = _load_step(a, matrix, top, a_offsets, live, start, k, STEP, WHOLE_STEPS, A_BY_TMA)
                 a_tile = _as_operand(a_tile, OPERANDS)
                 scale = w_scale
                 if a_scales is not None:
@@ -177,23 +179,30 @@ def multiply_tiles(
 
         for part in tl.static_range(PARTS):
             total = totals[part].T if SWAPPED else totals[part]
-            if bias is not None:
-                total += to_float(tl.load(bias + weight.to(tl.int64) * n + columns, columns < n))[None, :]
             rows = first_row + part * ROWS + tl.arange(0, ROWS)[:, None]
-            out_rows = split * out_split_rows + matrix * out_matrix_rows + rows * out_row_step
-            store_rounded(out + out_rows * n + columns[None, :], total, (rows < end_row) & (columns < n))
+            places = (matrix * out_matrix_rows + rows * out_row_step) * n + columns[None, :]
+            inside = (rows < end_row) & (columns < n)
+            if partials is not None and tl.num_programs(1) > 1:
+                tl.store(partials + split * out_rows * n + places, total, inside)
+            else:
+                if bias is not None:
+                    total += to_float(tl.load(bias + weight.to(tl.int64) * n + columns, columns < n))[None, :]
+                store_rounded(out + places, total, inside)
 
 
-@triton.jit(do_not_specialize=["rows", "weights", "rows_a_weight"], do_not_specialize_on_alignment=["bias"])
+@triton.jit(
+    do_not_specialize=["splits", "rows", "weights", "rows_a_weight"], do_not_specialize_on_alignment=["bias"]
+)
 def sum_splits(
     partials: tl.tensor,
     bias: tl.tensor | None,
     out: tl.tensor,
+    splits: tl.int32,
     rows: tl.int64,
     n: tl.int32,
     weights: tl.int32,
     rows_a_weight: tl.int32,
-    SPLITS: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
@@ -201,8 +210,8 @@ def sum_splits(
     row = tl.program_id(0)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
-    for split in tl.static_range(SPLITS):
-        total += tl.load(partials + (split * rows + row) * n + columns, columns < n)
+    for split in tl.static_range(MOST_SPLITS):
+        total += tl.load(partials + (split * rows + row) * n + columns, (columns < n) & (split < splits), 0.0)
     if bias is not None:
         total += to_float(tl.load(bias + row // rows_a_weight % weights * n + columns, columns < n))
     store_rounded(out + row * n + columns, total, columns < n)

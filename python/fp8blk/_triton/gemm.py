@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .. import _scales
 from .._backends.interface import Options
+from .._scales import block_count, block_width
 from .gemm_kernel import multiply_tiles, sum_splits
 from .plans import MOST_SPLITS, Problem, choose_plan
 from .target import target_of
@@ -68,7 +67,7 @@ def multiply(
     """
     target = target_of(w.device)
     (weights, n, k), m = w.shape, out.shape[1]
-    bn, bk = _scales.block_width(n, block_size[0]), _scales.block_width(k, block_size[1])
+    bn, bk = block_width(n, block_size[0]), block_width(k, block_size[1])
     step = _LONGEST_STEP if bk == k else math.gcd(bk, _LONGEST_STEP)
     step = min(step, 2 * _LONGEST_STEP // a.itemsize)
     operands = _VALUE_TYPES[a.dtype] if a_scales is None else _CODE_TYPES["" if widens else target.fp8]
@@ -88,9 +87,9 @@ def multiply(
     summed_rows = out_rows if plan.splits > 1 else 0
     partials = out.new_empty((plan.splits, summed_rows, n), dtype=torch.float32) if plan.may_split else None
 
-    row_tiles = triton.cdiv(m, plan.parts * plan.rows)
+    row_tiles = block_count(m, plan.parts * plan.rows)
     row_tiles = row_tiles + min(weights, m) - 1 if routing == "grouped" else row_tiles * weights
-    programs = row_tiles * triton.cdiv(n, plan.columns)
+    programs = row_tiles * block_count(n, plan.columns)
     if routed:  # Most of these tiles may turn out to be empty.
         programs = min(programs, _PROGRAMS_AN_SM * target.sms)
     multiply_tiles[min(programs, options.num_sms or programs), plan.splits](
@@ -108,7 +107,7 @@ def multiply(
         n,
         w.shape[2],
         bn,
-        triton.cdiv(bk, step),
+        block_count(bk, step),
         *a.stride()[:2],
         *w.stride()[:2],
         *((0, 0, 0) if a_scales is None else a_scales.stride()),
@@ -139,7 +138,7 @@ def multiply(
     if (
         plan.may_split
     ):  # An empty grid launches nothing, but has the kernel compiled for the rest of the band.
-        sum_splits[summed_rows, triton.cdiv(n, _SUMMED_COLUMNS)](
+        sum_splits[summed_rows, block_count(n, _SUMMED_COLUMNS)](
             partials,
             bias,
             out,

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import _fakes
 from .._backends.interface import Options
+from .._scales import block_count
 from .portable import loop, store_rounded, to_float, wait_for_inputs
 from .products import grouped_gemm
 from .quantizers import activate, quantize
@@ -126,7 +127,7 @@ def moe(
     y = product(a, a_scales, w2, w2_scales)
 
     out = _fakes.moe(x, topk_ids, combine)
-    _combine_slots[(out.numel() // hidden * triton.cdiv(hidden, _BLOCK.value),)](
+    _combine_slots[(out.numel() // hidden * block_count(hidden, _BLOCK.value),)](
         y,
         ids,
         None if apply_router_weight_on_input else slot_weights,

@@ -6,9 +6,8 @@ sized for sm80's registers.
 
 from dataclasses import dataclass, replace
 
-import triton
-
 from .._backends.interface import Options
+from .._scales import block_count
 from .target import Target
 
 MOST_SPLITS = 16
@@ -76,11 +75,11 @@ def _stages_that_fit(plan: Plan, problem: Problem, target: Target) -> int:
 
 def _splits(plan: Plan, problem: Problem, row_tiles: int, target: Target) -> int:
     """Enough for two programs an SM, if each has enough of K to pay for writing and adding its sums."""
-    tiles = problem.weights * row_tiles * triton.cdiv(problem.n, plan.columns)
+    tiles = problem.weights * row_tiles * block_count(problem.n, plan.columns)
     worthwhile = problem.k // 512 if problem.m <= 32 else problem.k // 1024 if problem.k > 2048 else 1
     splits = max(min(2 * target.sms // tiles, worthwhile, MOST_SPLITS), 1)
-    steps = triton.cdiv(problem.k, problem.step)
-    return triton.cdiv(steps, triton.cdiv(steps, splits))
+    steps = block_count(problem.k, problem.step)
+    return block_count(steps, block_count(steps, splits))
 
 
 def choose_plan(problem: Problem, options: Options, target: Target) -> Plan:
@@ -88,5 +87,5 @@ def choose_plan(problem: Problem, options: Options, target: Target) -> Plan:
     stages = _stages_that_fit(plan, problem, target)
     if problem.m > 512 or problem.routed or options.batch_invariant or options.num_sms:
         return replace(plan, stages=stages)
-    splits = _splits(plan, problem, triton.cdiv(problem.m, plan.rows), target)
+    splits = _splits(plan, problem, block_count(problem.m, plan.rows), target)
     return replace(plan, stages=stages, may_split=_splits(plan, problem, 1, target) > 1, splits=splits)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from .. import _fakes
+from .._scales import block_count
 from .gemm import multiply
 from .quantizers import quantize, quantize_static
 
@@ -64,7 +64,7 @@ def grouped_gemm(
 ) -> Tensor:
     m = len(a if a_rows is None else a_rows)
     out = a.new_empty((m, w.shape[1]), dtype=out_dtype)
-    routing = {"routing": "grouped", "routes": offsets, "expected_m": triton.cdiv(m, len(w))}
+    routing = {"routing": "grouped", "routes": offsets, "expected_m": block_count(m, len(w))}
     multiply(a[None], _stack(a_scales), w, w_scales, out[None], a_rows=a_rows, **routing, **rest)
     return out
 

@@ -37,7 +37,7 @@ def _launch(
     width, groups = _scales.block_width(k, group_size), _scales.block_count(k, group_size)
     columns = min(triton.next_power_of_2(width), _VALUES_A_PROGRAM)
     rows = min(_VALUES_A_PROGRAM // columns, 128)
-    quantize_groups[(triton.cdiv(len(x), rows) * groups,)](
+    quantize_groups[(_scales.block_count(len(x), rows) * groups,)](
         x,
         out.view(torch.uint8) if scaling else out,
         scales,

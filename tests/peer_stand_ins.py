@@ -22,6 +22,7 @@ def on_the_reference(function):
         assert_laid_out(*a, True)
         assert_laid_out(*b, "recipe" in keywords)
         assert d.dtype == (torch.float32 if "recipe" in keywords else torch.bfloat16)
+        assert "recipe" not in keywords or len(d) > 32
         with fp8blk.config("reference"):
             function(a, b, d, *arguments, **keywords)
         return d

@@ -14,10 +14,15 @@ from .interface import Arguments, Backend
 
 _BLOCK = (128, 128)
 _TILE_ROWS = 128
+_LEAST_FP32_ROWS = 64  # with 32 or fewer, the kernel that adds to fp32 does not compile
 
 
-def _activations(a: Tensor, a_scales: Tensor) -> tuple[Tensor, Tensor]:
-    return peers.dense_codes(a), peers.column_scales(a_scales, a.shape[-1])
+def _activations(a: Tensor, a_scales: Tensor, spare_rows: int = 0) -> tuple[Tensor, Tensor]:
+    a_scales = peers.column_scales(a_scales, a.shape[-1])
+    if spare_rows <= 0:
+        return peers.dense_codes(a), a_scales
+    padding = (0, 0, 0, spare_rows)
+    return _activations(F.pad(a.view(torch.uint8), padding).view(a.dtype), F.pad(a_scales, padding))
 
 
 def _weight(w: Tensor, w_scales: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,17 +39,18 @@ def _gemm(
     out_dtype: torch.dtype,
     **_: object,
 ) -> Tensor:
-    multiply = partial(import_module("deep_gemm").fp8_gemm_nt, _activations(a, a_scales), compiled_dims="nk")
+    multiply = partial(import_module("deep_gemm").fp8_gemm_nt, compiled_dims="nk")
     if bias is None and out_dtype == torch.bfloat16 and tuple(block_size) == _BLOCK:
         out = a.new_empty((len(a), len(w)), dtype=out_dtype)
-        multiply(_weight(w, w_scales), out)
+        multiply(_activations(a, a_scales), _weight(w, w_scales), out)
         return out
     # Its other kernel has a scale for each weight row and adds to fp32, so the result is still rounded once.
-    sums = a.new_empty((len(a), len(w)), dtype=torch.float32)
+    tokens = _activations(a, a_scales, _LEAST_FP32_ROWS - len(a))
+    weight = _activations(w, peers.weight_scales(w_scales, w.shape, block_size[0], 1))
+    sums = a.new_empty((len(tokens[0]), len(w)), dtype=torch.float32)
     sums = sums.zero_() if bias is None else sums.copy_(bias)
-    row_scales = peers.weight_scales(w_scales, w.shape, block_size[0], 1)
-    multiply(_activations(w, row_scales), sums, c=sums, recipe=(1, 1, peers.GROUP))
-    return sums.to(out_dtype)
+    multiply(tokens, weight, sums, c=sums, recipe=(1, 1, peers.GROUP))
+    return sums[: len(a)].to(out_dtype)
 
 
 def _grouped_gemm(
@@ -81,14 +87,10 @@ def _masked_gemm(
 ) -> Tensor:
     capacity = a.shape[1]
     # It stores whole tiles, and one that passed the capacity would overwrite the next expert's rows.
-    if spare := -capacity % _TILE_ROWS:
-        a = F.pad(a.view(torch.uint8), (0, 0, 0, spare)).view(a.dtype)
-        a_scales = F.pad(peers.column_scales(a_scales, a.shape[2]), (0, 0, 0, spare))
-    out = a.new_empty((*a.shape[:2], w.shape[1]), dtype=torch.bfloat16)
+    tokens = _activations(a, a_scales, -capacity % _TILE_ROWS)
+    out = a.new_empty((*tokens[0].shape[:2], w.shape[1]), dtype=torch.bfloat16)
     counts, hint = masked_m.clamp(0, capacity).contiguous(), min(expected_m or capacity, capacity)
-    import_module("deep_gemm").fp8_m_grouped_gemm_nt_masked(
-        _activations(a, a_scales), _weight(w, w_scales), out, counts, hint
-    )
+    import_module("deep_gemm").fp8_m_grouped_gemm_nt_masked(tokens, _weight(w, w_scales), out, counts, hint)
     return out[:, :capacity].contiguous()
 
 

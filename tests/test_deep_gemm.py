@@ -128,21 +128,30 @@ ROW_IDS = {
 }
 
 
-def assert_rows(d, a, w, ids, padding):
+def assert_rows(d, a, w, ids, padding=OLD):
     for e in range(len(w.values)):
         assert_product(d[ids == e], a.values[ids == e], w.values[e])
     assert (d[ids < 0] == padding).all()
 
 
-@pytest.mark.parametrize("zero_padding", [True, False])
 @pytest.mark.parametrize("layout", ROW_IDS)
-def test_contiguous(device, layout, zero_padding):
+def test_contiguous(device, layout):
     ids = integers(ROW_IDS[layout], device)
     a, w = random_pair((len(ids), K), (E, N, K), device)
     a.scales[ids < 0] = torch.nan
     d = destination(len(ids), N, device=device)
-    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a[:2], w[:2], d, ids, ensure_zero_padding=zero_padding)
-    assert_rows(d, a, w, ids, 0 if zero_padding else OLD)
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a[:2], w[:2], d, ids)
+    assert_rows(d, a, w, ids)
+
+
+@pytest.mark.parametrize("block_size", [(128, 128), (1, 128), (1, 32)], ids=str)
+@pytest.mark.parametrize("rows", [3, 100, 700])
+def test_contiguous_with_each_kind_of_kernel(device, block_size, rows):
+    ids = integers([2] * rows + [-1] * 7 + [0] * (rows + 1) + [2] * rows, device)
+    a, w = random_pair((len(ids), K), (E, 256, K), device, block_size, (torch.int32,) * 2)
+    d = destination(len(ids), 256, device=device)
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a[:2], w[:2], d, ids, recipe=(1, *block_size))
+    assert_rows(d, a, w, ids)
 
 
 @pytest.mark.parametrize("striding", ["contiguous", "padded", "transposed"])
@@ -151,11 +160,11 @@ def test_contiguous_with_odd_n_and_any_strides(device, striding):
     a, w = random_pair((len(ids), K), (E, 131, K), device)
     d = restrided(destination(len(ids), 131, device=device), striding)
     deep_gemm.m_grouped_fp8_gemm_nn_contiguous(a[:2], transposed(w), d, ids)
-    assert_rows(d, a, w, ids, 0)
+    assert_rows(d, a, w, ids)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [511, 512, 16383, 16384, 16385, 200_000])
+@pytest.mark.parametrize("m", [511, 512, 65535, 65536, 65537, 200_000])
 def test_contiguous_with_many_runs_and_wild_ids(m):
     ids = torch.randint(-1, 41, (m,), device="cuda").repeat_interleave(
         torch.randint(1, 99, (m,), device="cuda")
@@ -164,16 +173,16 @@ def test_contiguous_with_many_runs_and_wild_ids(m):
     a, w = random_pair((m, 128), (40, 64, 128), "cuda")
     d = destination(m, 64, device="cuda")
     deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a[:2], w[:2], d, ids.masked_fill(ids == 40, 2**31 - 1))
-    assert_rows(d, a, w, ids.masked_fill(ids == 40, -1), 0)
+    assert_rows(d, a, w, ids.masked_fill(ids == 40, -1))
 
 
 @pytest.mark.parametrize("zero_padding", [True, False])
-@pytest.mark.parametrize(("alignment", "ends"), [(128, [5, 128, 140]), (16, [5, 16, 28])])
-def test_contiguous_from_end_rows(device, alignment, ends, zero_padding):
+@pytest.mark.parametrize(("alignment", "ends", "n"), [(128, [5, 128, 140], N), (16, [5, 16, 28], 131)])
+def test_contiguous_from_end_rows(device, alignment, ends, n, zero_padding):
     deep_gemm.set_mk_alignment_for_contiguous_layout(alignment)
     ids = integers([0] * 5 + [-1] * (alignment - 5) + [2] * 12 + [-1] * (alignment - 12), device)
-    a, w = random_pair((len(ids) + 9, K), (E, N, K), device)
-    d = destination(len(ids) + 9, N, device=device)
+    a, w = random_pair((len(ids) + 9, K), (E, n, K), device)
+    d = destination(len(ids) + 9, n, device=device)
     deep_gemm.m_grouped_fp8_gemm_nt_contiguous(
         a[:2], w[:2], d, integers(ends, device), use_psum_layout=True, ensure_zero_padding=zero_padding
     )
@@ -218,8 +227,10 @@ def test_older_names(device):
     )
     deep_gemm.gemm_fp8_fp8_bf16_nt(lhs=a, rhs=(w[0][0], w[1][0]), out=d)
     assert (d == 128).all()
-    deep_gemm.m_grouped_gemm_fp8_fp8_bf16_nt_contiguous(a, w, d, m_indices=integers([-1, 0, 0, -1], device))
-    assert d[:, 0].tolist() == [0, 128, 128, 0]
+    deep_gemm.m_grouped_gemm_fp8_fp8_bf16_nt_contiguous(
+        (a[0], 3 * a[1]), w, d, m_indices=integers([-1, 0, 0, -1], device)
+    )
+    assert d[:, 0].tolist() == [128, 384, 384, 128]
     stack = a[0][None], 2 * a[1][None]
     deep_gemm.m_grouped_gemm_fp8_fp8_bf16_nt_masked(stack, w, d[None], integers([4], device), expected_m=4)
     assert (d == 256).all()

@@ -4,7 +4,20 @@ from importlib import import_module
 
 from fp8blk._bench.contest import Case, Selection
 
-SUITES = ("gemm", "linear", "quantize", "cliffs", "recipes", "layer", "host", "experts", "moe", "memory", "drop_in", "triton_backends")
+SUITES = (
+    "gemm",
+    "linear",
+    "quantize",
+    "cliffs",
+    "recipes",
+    "layer",
+    "host",
+    "experts",
+    "moe",
+    "memory",
+    "drop_in",
+    "triton_backends",
+)
 
 
 def cases_of(suite: str, selection: Selection) -> list[Case]:

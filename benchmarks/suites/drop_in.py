@@ -1,7 +1,7 @@
 """`fp8blk.hosts.deep_gemm` beside the op that does the same work, which stands as its floor.
 
 For the experts, shapes are E x N x K and M is an expert's mean rows. The contiguous layout pads each expert
-to 128 rows, while `grouped_gemm` gets only the live ones. "unzeroed" is `ensure_zero_padding=False`.
+to 128 rows, while `grouped_gemm` gets only the live ones.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,8 +17,6 @@ from fp8blk._bench.timing import race, race_on_host
 from fp8blk.hosts import deep_gemm
 
 from .experts import ALIGNMENT
-
-Multiply = Callable[..., None]
 
 
 def cases(selection: Selection) -> Iterator[Case]:
@@ -36,7 +34,7 @@ def _contest(
     weights: list[operands.Weight],
     own_op: Callable[..., Tensor],
     own_rows: Tensor | slice,
-    drop_ins: dict[str, Multiply],
+    drop_in: Callable[..., None],
     d: Tensor,
     live: Tensor | slice,
 ) -> Contest:
@@ -44,32 +42,27 @@ def _contest(
     pairs = [(w.codes, w.scales) for w in weights]
     expected = own_op(*pairs[-1])[own_rows].float()
 
-    def into_d(multiply: Multiply, index: int) -> Tensor:
-        multiply(pairs[index], d)
+    def into_d(index: int) -> Tensor:
+        drop_in(pairs[index], d)
         return d
 
     def error(rows: Tensor | slice, out: Tensor) -> float:
         return operands.relative_error(expected, out[rows])
 
     entrants = [
-        Entrant(
-            name, "extra" if place else "ours", partial(into_d, f), partial(error, live), operands.SAME_CODES
-        )
-        for place, (name, f) in enumerate(drop_ins.items())
+        Entrant("drop-in", "ours", into_d, partial(error, live), operands.SAME_CODES),
+        Entrant("op", "floor", lambda i: own_op(*pairs[i]), partial(error, own_rows), operands.SAME_CODES),
     ]
-    own = Entrant("op", "floor", lambda i: own_op(*pairs[i]), partial(error, own_rows), operands.SAME_CODES)
     codes = weights[0].codes
-    return Contest(
-        [*entrants, own], len(weights), codes.numel(), flops=2 * expected.numel() * codes.shape[-1]
-    )
+    return Contest(entrants, len(weights), codes.numel(), flops=2 * expected.numel() * codes.shape[-1])
 
 
 def _dense(m: int, n: int, k: int) -> Contest:
     a = operands.quantize(operands.random_activations(m, k))
-    drop_ins: dict[str, Multiply] = {"drop-in": partial(deep_gemm.fp8_gemm_nt, a)}
+    drop_in = partial(deep_gemm.fp8_gemm_nt, a)
     d, every_row = operands.random_activations(m, n), slice(None)
     return _contest(
-        operands.rotating_weights(n, k), partial(fp8blk.gemm, *a), every_row, drop_ins, d, every_row
+        operands.rotating_weights(n, k), partial(fp8blk.gemm, *a), every_row, drop_in, d, every_row
     )
 
 
@@ -85,7 +78,7 @@ def _masked(mean: int, experts: int, n: int, k: int) -> Contest:
     a, d = operands.quantize(x), x.new_empty((*live.shape, n))
     own_op = partial(fp8blk.masked_gemm, *a, masked_m=counts, expected_m=mean)
     drop_in = partial(deep_gemm.m_grouped_fp8_gemm_nt_masked, a, masked_m=counts, expected_m=mean)
-    return _contest(operands.rotating_experts(experts, n, k), own_op, live, {"drop-in": drop_in}, d, live)
+    return _contest(operands.rotating_experts(experts, n, k), own_op, live, drop_in, d, live)
 
 
 def _contiguous(mean: int, experts: int, n: int, k: int) -> Contest:
@@ -96,9 +89,5 @@ def _contiguous(mean: int, experts: int, n: int, k: int) -> Contest:
     drop_in = partial(
         deep_gemm.m_grouped_fp8_gemm_nt_contiguous, operands.quantize(x[kept]), grouped_layout=ids
     )
-    drop_ins: dict[str, Multiply] = {
-        "drop-in": drop_in,
-        "unzeroed": partial(drop_in, ensure_zero_padding=False),
-    }
     weights, d = operands.rotating_experts(experts, n, k), x.new_empty((len(ids), n))
-    return _contest(weights, own_op, slice(None), drop_ins, d, ids >= 0)
+    return _contest(weights, own_op, slice(None), drop_in, d, ids >= 0)

@@ -1,23 +1,18 @@
-// Turns a layout with padding among the experts' rows into the runs of GemmShape::listed_runs.
+// Turns layouts with padding among the experts' rows into the runs of GemmShape::listed_runs.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
-#include "common/view.h"
+#include "gemm/params.h"
 
 namespace fp8blk {
 
-struct PaddedLayout {
-  // int32. With no alignment, each row's expert; a number that names none marks padding. Otherwise each
-  // expert's end row, and the next expert starts at the multiple of `alignment` from there.
-  View entries;
-  int alignment;
-  int m, n, experts;
+// `ids` is each row's expert, in int32; a number that names none marks padding. `runs` has room for m runs.
+void launch_list_runs_of_ids(const GemmShape& shape, const View& ids, int* runs, cudaStream_t stream);
 
-  int most_runs() const { return alignment == 0 ? m : experts; }
-};
-
-// Fills `runs`, which has room for most_runs(). Unless `out` is absent, also zeroes its padding rows.
-void launch_list_runs(const PaddedLayout& layout, int* runs, const View& out, cudaStream_t stream);
+// `ends` is each expert's end row, in int32, and the next starts at the multiple of `alignment` from there.
+// `runs` has room for a run an expert. Unless `out` is absent, its rows between the experts become zero.
+void launch_list_runs_of_ends(const GemmShape& shape, const View& ends, int alignment, int* runs,
+                              const View& out, cudaStream_t stream);
 
 }  // namespace fp8blk

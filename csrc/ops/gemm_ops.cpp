@@ -26,12 +26,12 @@ struct Operands {
   // `finish` checks nothing, and adds what is the op's own.
   template <class Finish>
   void run(Call& call, Product& product, const Tensor& out, Finish finish) const {
-    if (out.numel() == 0) return;
-    if (a.numel() > 0 && w.numel() > 0)
+    if (out.numel() == 0 || product.params.shape.batches == 0) return;
+    if (a.numel() > 0)
       product.params.a = call.codes_for_tma(a), product.params.a_scales = call.scales_for_gemm(a_scales);
     product.params.out = call.view(out);
     finish(product);
-    if (product.params.shape.batches > 0) product.run();
+    product.run();
   }
 };
 
@@ -113,7 +113,6 @@ Tensor grouped_gemm(Call& call, const Tensor& a, const Tensor& a_scales, const T
   require_per_expert(offsets, w);
   return multiply(call, Routing::kGrouped, {a, a_scales, w, w_scales, block, options}, out_dtype,
                   [&](Product& product) {
-                    if (w.size(0) == 0) return;
                     product.params.rows = call.view(offsets);
                     product.expect(a.size(0), ceil_div(a.size(0), w.size(0)));
                   });
@@ -162,13 +161,16 @@ void _padded_gemm_into(Call& call, Tensor& out, const Tensor& a, const Tensor& a
   const auto list_runs = [&](Product& product) {
     GemmParams& params = product.params;
     GemmShape& shape = params.shape;
-    const PaddedLayout layout{call.view(entries), int(least<int64_t>(alignment.value_or(0), shape.m)),
-                              shape.m, shape.n, shape.batches};
-    shape.listed_runs = layout.most_runs();
+    shape.listed_runs = alignment ? shape.batches : shape.m;
     params.rows = call.temporary(1, 1 + 3 * int64_t{shape.listed_runs}, Element::kInt32);
-    launch_list_runs(layout, reinterpret_cast<int*>(params.rows.data), zero_padding ? params.out : View{},
-                     call.stream());
-    if (shape.batches > 0) product.expect(shape.m, expected_m.value_or(likely_rows(shape.m, shape.batches)));
+    int* runs = reinterpret_cast<int*>(params.rows.data);
+    if (alignment) {
+      launch_list_runs_of_ends(shape, call.view(entries), least<int64_t>(*alignment, shape.m), runs,
+                               zero_padding ? params.out : View{}, call.stream());
+    } else {
+      launch_list_runs_of_ids(shape, call.view(entries), runs, call.stream());
+    }
+    product.expect(shape.m, expected_m.value_or(likely_rows(shape.m, shape.batches)));
   };
   multiply_into(call, Routing::kGrouped, {a, a_scales, w, w_scales, block, options}, out, list_runs);
 }

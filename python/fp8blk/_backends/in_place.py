@@ -50,7 +50,8 @@ def padded_gemm_into(
     """A grouped product with padding among its rows.
 
     `layout` is each row's expert, or a number that names none for padding. With an `alignment` it is each
-    expert's end row, and the next expert starts at the multiple of `alignment` from there.
+    expert's end row, and the next expert starts at the multiple of `alignment` from there; only then does
+    `zero_padding` count.
     """
     ids, padding = (layout, None) if alignment is None else _experts_and_padding(layout, alignment, len(a))
     live, order, offsets = sort_by_expert(ids, len(w))
@@ -59,5 +60,5 @@ def padded_gemm_into(
         take_rows(a, order), take_rows(a_scales, order), w, **operands, offsets=offsets, out_dtype=out.dtype
     )
     torch.where(live[:, None], product, out, out=out)
-    if zero_padding:
-        out.masked_fill_((~live if padding is None else padding)[:, None], 0)
+    if zero_padding and padding is not None:
+        out.masked_fill_(padding[:, None], 0)

@@ -238,10 +238,11 @@ def m_grouped_fp8_gemm_nt_contiguous(
     """Multiply each row of a `[M, K]` by its expert's weight in b `[E, N, K]`, into d `[M, N]`.
 
     Args:
-        grouped_layout: int32 `[M]`, each row's expert, or -1 for padding. Experts need no order or alignment.
+        grouped_layout: int32 `[M]`, each row's expert, or -1 for padding, where d is not written. Experts
+            need no order or alignment.
         use_psum_layout: `grouped_layout` is `[E]`, each expert's end row, and the next expert starts at the
             multiple of `get_mk_alignment_for_contiguous_layout()` from there.
-        ensure_zero_padding: set the padding rows of d to zero. If False they are left, which is faster.
+        ensure_zero_padding: with `use_psum_layout`, as in DeepGEMM, set the padding rows of d to zero.
         expected_m_for_psum_layout: an expert's usual number of rows, a hint for speed.
     """
     alignment = settings.alignment if use_psum_layout else None

@@ -29,9 +29,8 @@ def _per_value(row_scales: Tensor, k: int, group_size: int) -> Tensor:
     return row_scales.repeat_interleave(_scales.block_width(k, group_size), dim=1)[:, :k]
 
 
-def _to_codes(x: Tensor, scales: Tensor) -> Tensor:
-    codes = (x.float() / scales).clamp_(-_LARGEST_CODE, _LARGEST_CODE)
-    return codes.to(torch.float8_e4m3fn)
+def _saturated_quotients(x: Tensor, scales: Tensor) -> Tensor:
+    return (x.float() / scales).clamp_(-_LARGEST_CODE, _LARGEST_CODE)
 
 
 def block_amax(matrix: Tensor, block_size: Sequence[int]) -> Tensor:
@@ -47,7 +46,7 @@ def scales_for(amax: Tensor, scale_format: str, eps: float) -> Tensor:
 
 
 def encode(x: Tensor, row_scales: Tensor, group_size: int) -> Tensor:
-    codes = _to_codes(x, _per_value(row_scales, x.shape[1], group_size))
+    codes = _saturated_quotients(x, _per_value(row_scales, x.shape[1], group_size)).to(torch.float8_e4m3fn)
     # A NaN quotient's sign is the processor's choice. Asking a GPU whether there is one would wait for it.
     if not x.is_cpu or row_scales.isnan().any():
         codes.view(torch.uint8).masked_fill_(_per_value(row_scales.isnan(), x.shape[1], group_size), NAN_CODE)
@@ -89,8 +88,7 @@ def quantize(
 
 def encode_static(x: Tensor, scales: Tensor) -> Tensor:
     """Codes under scales that were not found from x: large values saturate, and Inf becomes NaN."""
-    codes = (x.float() / scales).clamp_(-_LARGEST_CODE, _LARGEST_CODE)
-    return codes.masked_fill_(~x.isfinite(), math.nan).to(torch.float8_e4m3fn)
+    return _saturated_quotients(x, scales).masked_fill_(~x.isfinite(), math.nan).to(torch.float8_e4m3fn)
 
 
 def quantize_static(x: Tensor, group_size: int, input_scale: Tensor) -> tuple[Tensor, Tensor]:

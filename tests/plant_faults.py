@@ -72,7 +72,9 @@ FAULTS = {
             "rows.end - rows.begin +",
             "rows.end - rows.begin - 1 +",
         ),
-        _host("counts not clamped", "tile_scheduler.h", "rows_stride_), 0, m_)", "rows_stride_), 0, m_ + 1)"),
+        _host(
+            "counts not clamped", "tile_scheduler.h", "rows_stride_), 0, most)", "rows_stride_), 0, most + 1)"
+        ),
         _host("split though batch invariant", "plan.cpp", " && !request.batch_invariant", ""),
         _host("num_sms counts clusters", "plan.cpp", "request.num_sms / cluster_size", "request.num_sms"),
     ],
@@ -85,11 +87,11 @@ FAULTS = {
             PATHS,
         ),
         _cuda(
-            "a row past the result", "gemm/sm90/epilogue.cuh", "token < rows &&", "token <= rows &&", PATHS
+            "a row past the result", "gemm/sm90/epilogue.cuh", "token < rows_ &&", "token <= rows_ &&", PATHS
         ),
         _cuda(
             "no wait for the previous kernel",
-            "gemm/sm90/load_codes.cuh",
+            "gemm/sm90/first_loads.cuh",
             "wait_for_previous_kernel();",
             "",
             f"{RUNTIME}every_kernel_waits_for_each_operand",
@@ -97,8 +99,8 @@ FAULTS = {
         _cuda(
             "no barrier before a split's sum",
             "gemm/sm90/split_k.cuh",
-            "fence_view_async_shared();\n  sync_math_warps<T>();",
-            "fence_view_async_shared();",
+            "wait(control.inbox_full, 0);",
+            "",
             f"{RUNTIME}soak",
         ),
         _cuda(

@@ -131,11 +131,20 @@ def test_spellings_of_an_architecture(tmp_path, text):
 
 
 @needs_cmake
+@pytest.mark.parametrize(
+    ("text", "archs"),
+    [("", "90a;100a"), ("10.0 9.0", "90a;100a"), ("100", "100a"), ("10.0a", "100a"), ("sm_100a", "100a")],
+)
+def test_blackwell_is_built_by_default_or_by_name(tmp_path, text, archs):
+    assert parse_archs(tmp_path, text) == (0, archs)
+
+
+@needs_cmake
 @pytest.mark.parametrize(("text", "culprit"), [("80", "80"), ("90a;8.9", "8.9"), ("hopper", "hopper")])
 def test_an_architecture_without_kernels_is_a_plain_error(tmp_path, text, culprit):
     code, message = parse_archs(tmp_path, text)
     assert code != 0
-    assert f"FP8BLK_CUDA_ARCHS has '{culprit}', but there are kernels only for 90a" in message
+    assert f"FP8BLK_CUDA_ARCHS has '{culprit}', but there are kernels only for 90a, 100a" in message
 
 
 @pytest.mark.skipif(PACKAGE.is_relative_to(ROOT / "python"), reason="fp8blk is not installed from a wheel")

@@ -35,12 +35,13 @@ def compiled_kernels(architecture):
 
 
 @pytest.mark.skipif("90a" not in fp8blk.build_info()["cuda_archs"], reason="needs the sm90 kernels")
-def test_the_planner_chooses_every_compiled_variant():
-    compiled = set(
-        re.findall(r"sm9011gemm_kernelINS0_6TraitsILi(\d+)E", " ".join(compiled_kernels("sm_90a")))
-    )
+@pytest.mark.parametrize(
+    ("kernel", "words"), [("gemm_kernel", "variant"), ("widened_kernel", "widening variant")]
+)
+def test_the_planner_chooses_every_compiled_variant(kernel, words):
+    compiled = set(re.findall(rf"{kernel}INS\d_6TraitsILi(\d+)E", " ".join(compiled_kernels("sm_90a"))))
     assert compiled
-    assert set(re.findall(r"sm90 variant (\d+)", " ".join(cases_by_path(H100)))) == compiled
+    assert set(re.findall(rf"sm90 {words} (\d+)", " ".join(cases_by_path(H100)))) == compiled
 
 
 def check_path(path, cases, device):

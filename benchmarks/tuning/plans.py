@@ -73,8 +73,7 @@ def problems(seed: int) -> Iterator[Problem]:
         usual = (1, 16, 64, 128, 512, 4096) if (n, k) in LAYERS[:7] else ()
         for m in sorted({*usual, *(chooser.choice(band) for band in ROW_BANDS)}):
             yield Problem(0, 1, m, n, k)
-            if m <= 1025:
-                yield Problem(0, 1, m, n, k, quantize=1)
+            yield Problem(0, 1, m, n, k, quantize=1)
     for n, k in LAYERS[:7:2]:
         for m in (4, 40, 128, 1024):
             yield from (Problem(0, 1, m, n, k, 1, block_k) for block_k in (128, 32))

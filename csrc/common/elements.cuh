@@ -35,9 +35,14 @@ __device__ __forceinline__ void with_bits_type(Element element, F f) {
   }
 }
 
+// Before a kernel's wait, L1 may still hold what was at the address earlier.
+template <bool kPastL1 = false>
 __device__ __forceinline__ float load_float(const char* address, Element element) {
   uint32_t bits;
-  with_bits_type(element, [&]<class Bits>(Bits) { bits = *reinterpret_cast<const Bits*>(address); });
+  with_bits_type(element, [&]<class Bits>(Bits) {
+    const auto* from = reinterpret_cast<const Bits*>(address);
+    bits = kPastL1 ? __ldcg(from) : *from;
+  });
   return bits_to_float(bits, element);
 }
 

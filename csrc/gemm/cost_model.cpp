@@ -129,7 +129,8 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
       {double(half_sm), double(plan.splits > 1), double(plan.cluster_rows > 1),
        double(plan.cluster_columns > 1), spare_sms, half_sm * spare_sms,
        double(half_sm && plan.cluster_size() > 1), rereads, 1 - 1 / whole_waves, 3.0 / plan.stages,
-       half_sm * quantizer_size},
+       half_sm * quantizer_size, (plan.cluster_size() == 1) * quantizer_size * rereads,
+       (1 - spare_sms) * (1 - half_sm) * std::max(1 - (sms - ctas) / 8, 0.0)},
       {streaming * brief, streaming * (1 - brief), (1 - streaming) * brief, (1 - streaming) * (1 - brief)},
       c);
   const double product = (start + total) * factor;

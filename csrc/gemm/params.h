@@ -43,6 +43,7 @@ struct GemmParams {
   View out;       // dense rows, aligned as far as n allows
   View rows;      // int32, unless routing is dense
   ScaleFormat scale_format = ScaleFormat::kFloat32;  // for when the kernel quantizes
+  bool rows_are_settled = false;    // final before this kernel can start, so it may read them before its wait
   uint32_t* token_flags = nullptr;  // when `a` is made while the kernel runs (token_stream.h)
 };
 

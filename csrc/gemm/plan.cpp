@@ -59,13 +59,11 @@ bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, 
   const int band_rows = clamped<int64_t>(kPrefetchBytes / shape.k, kSquareBandRows, kMaxBandRows);
   plan.band = weights_stay ? 1 : ceil_div(ceil_div(shape.m, ceil_div(shape.m, band_rows)), unit_rows);
   plan.stream_weights = request.expected_m <= unit_rows || plan.single_tile;
-  if (shape.routing == Routing::kDense) {
-    const int64_t readers =
-        std::min<int64_t>(ceil_div(shape.n, variant.weights) * int64_t{shape.batches} * plan.splits,
-                          plan.clusters * plan.cluster_size());
-    plan.prefetch_blocks =
-        plan.stream_weights ? ceil_div(kPrefetchBytes, readers * variant.weights * kBlockK) : plan.stages;
-  }
+  const int64_t readers =
+      std::min<int64_t>(ceil_div(shape.n, variant.weights) * int64_t{request.expected_batches} * plan.splits,
+                        plan.clusters * plan.cluster_size());
+  plan.prefetch_blocks =
+      plan.stream_weights ? ceil_div(kPrefetchBytes, readers * variant.weights * kBlockK) : plan.stages;
   return true;
 }
 

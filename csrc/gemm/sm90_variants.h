@@ -50,7 +50,10 @@ struct Variant {
   }
   constexpr int weight_scales() const { return weights / weights_per_scale(); }
   constexpr int weight_scale_slots() const { return std::bit_ceil(unsigned(weight_scales())); }
-  constexpr int chunk_blocks() const { return (tokens >= 128 || kind >= Kind::kRowScales ? 4 : 8) / parts(); }
+  constexpr int chunk_blocks() const {
+    if (kind >= Kind::kRowScales) return (tokens >= 128 ? 2 : 4) / parts();
+    return tokens >= 128 ? 4 : 8;
+  }
   constexpr int chunk_floats() const {
     return round_up(chunk_blocks() * parts() * (tokens + weight_scale_slots()), 32);  // as TMA aligns
   }

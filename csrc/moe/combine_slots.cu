@@ -6,13 +6,12 @@
 namespace fp8blk {
 namespace {
 
-constexpr int kBatch = 4;  // slots whose loads overlap
-
 template <Element kElement>
-__global__ void combine_slots(const __grid_constant__ Slots slots,
-                              const __grid_constant__ CombineParams params, int slots_in_row) {
+__global__ void __launch_bounds__(256, 2)
+    combine_slots(const __grid_constant__ Slots slots, const __grid_constant__ CombineParams params,
+                  int slots_in_row) {
+  constexpr int kBatch = 16 / bytes_of(kElement);  // slots whose loads overlap
   let_next_kernel_start();
-  wait_for_previous_kernel();
   const int64_t out_rows = slots.tokens * slots.top_k / slots_in_row;
   for_each_element(1, out_rows, ceil_div(params.columns, kStrip), [&](int64_t, int out_row, int strip) {
     const int column = strip * kStrip, count = params.columns - column;
@@ -25,9 +24,10 @@ __global__ void combine_slots(const __grid_constant__ Slots slots,
       for (int i = 0; i < kBatch; ++i) {
         const unsigned slot = out_row * slots_in_row + min(first + i, slots_in_row - 1);
         const char* weight = slots.weights.at(0, slot / slots.top_k, slot % slots.top_k);
-        rows[i] = slots.rows[slot];
-        weights[i] = params.apply_weights ? load_float(weight, slots.weights.element) : 1;
+        rows[i] = __ldcg(slots.rows + slot);
+        weights[i] = params.apply_weights ? load_float</*kPastL1=*/true>(weight, slots.weights.element) : 1;
       }
+      wait_for_previous_kernel();
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (first + i >= slots_in_row) rows[i] = -1;

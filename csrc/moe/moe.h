@@ -14,11 +14,22 @@ struct Slots {
   int* rows;          // each slot's row, or -1 when its id names no expert
 };
 
-// Writes slots.rows, each expert's end row, and optionally each row's routing weight. The order within an
-// expert varies from call to call, which changes no result: a row's product does not depend on its place.
-void launch_sort_slots(const Slots& slots, int* offsets, float* row_weights, cudaStream_t stream);
+// An expert's rows start at a multiple of this, where TMA can load their scales.
+constexpr int kRunAlignment = 4;
 
-// Quantizes each token once, and writes it to the rows of all its slots.
+// Where the sort puts the rows.
+struct Runs {
+  int* list;           // as GemmShape::listed_runs has it, for the experts that have slots
+  int* used_rows;      // up to the last run's end, gaps included
+  float* row_weights;  // optional: each row's routing weight
+};
+
+// Writes slots.rows and the runs. The order within an expert varies from call to call, which changes no
+// result: a row's product does not depend on its place.
+void launch_sort_slots(const Slots& slots, const Runs& runs, cudaStream_t stream);
+
+// Quantizes each token once, and writes it to the rows of all its slots. No later kernel starts before
+// the sort has ended, so each may read what that wrote before its own wait.
 void launch_quantize_to_slots(const Slots& slots, const QuantizeParams& params, cudaStream_t stream);
 
 struct CombineParams {

@@ -12,16 +12,22 @@ __global__ void __launch_bounds__(kStripThreads, 4)
                       int strips) {
   const auto rows_of = [&](int64_t) { return params.shape.rows; };
   for_each_strip<false>(1, strips, rows_of, [&](const StripPlace& place) {
-    begin_quantizing(params);
-    Strip values;
-    load_strip<kElement>(params.x, place, params.shape.columns).widen(values);
-    const QuantizedStrip strip = quantize_strip(params, values);
-    if (!place.in_matrix) return;
-    for (int first = 0; first < slots.top_k; first += kBatch) {
-      int rows[kBatch];
+    const StripSource<kElement> source(params.x, place, params.shape.columns);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    const RawStrip<kElement> raw = source.load();
+    int rows[kBatch];
+    const auto look_up = [&](int first) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
-        rows[i] = first + i < slots.top_k ? slots.rows[place.row * slots.top_k + first + i] : -1;
+        rows[i] =
+            place.in_matrix && first + i < slots.top_k ? slots.rows[place.row * slots.top_k + first + i] : -1;
+    };
+    look_up(0);
+    Strip values;
+    raw.widen(values);
+    const QuantizedStrip strip = quantize_strip(params, values);
+    for (int first = 0; first < slots.top_k; look_up(first += kBatch)) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) store_strip(params, {0, rows[i], place.column, rows[i] >= 0}, strip);
     }

@@ -14,15 +14,18 @@ T* temporary_array(Call& call, int64_t count) {
 }
 
 // Allocates a product's operand and result, and says how to quantize `x` into that operand.
-QuantizeParams prepare(Call& call, Product& product, const View& offsets, const View& x, int64_t x_rows) {
+QuantizeParams prepare(Call& call, Product& product, const Runs& runs, int slots, const View& x,
+                       int64_t x_rows) {
   GemmParams& params = product.params;
-  const GemmShape& shape = params.shape;
+  GemmShape& shape = params.shape;
   const BlockShape blocks{1, x_rows, shape.k, 1, shape.block_k};
   params.a = call.temporary(shape.m, shape.k, Element::kCode);
   params.a_scales = call.temporary_scales(shape.m, blocks.groups());
   params.out = call.temporary(shape.m, shape.n, x.element, /*dense=*/true);
-  params.rows = offsets;
-  product.expect(shape.m, ceil_div(shape.m, shape.batches));
+  params.rows = {reinterpret_cast<char*>(runs.list), 0, 0, sizeof(int), Element::kInt32};
+  params.rows_are_settled = true;
+  shape.listed_runs = least(shape.batches, slots);
+  product.expect(slots, ceil_div(slots, shape.batches));
   return {blocks, x, params.a, params.a_scales, ScaleFormat::kFloat32, kDefaultEps, /*before_gemm=*/true};
 }
 
@@ -46,7 +49,10 @@ Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_sca
                       " on CUDA; call moe on slices of the experts and add the results");
   }
 
-  const int rows = dimension(topk_ids.numel(), "T * top_k");
+  const int slot_count = dimension(topk_ids.numel(), "T * top_k");
+  const int most_runs = least<int64_t>(w13.size(0), slot_count);
+  const int rows = dimension(round_up(slot_count + int64_t{most_runs} * (kRunAlignment - 1), kRunAlignment),
+                             "T * top_k, with three rows for each expert,");
   Product up(call, Routing::kGrouped, rows, w13, w13_scales, block, options);
   Product down(call, Routing::kGrouped, rows, w2, w2_scales, block, options);
   Tensor out = combine ? call.empty(x.sizes(), x.element())
@@ -59,19 +65,19 @@ Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_sca
 
   const cudaStream_t stream = call.stream();
   const Slots slots{int(x.size(0)),      int(topk_ids.size(1)),   int(w13.size(0)),
-                    call.view(topk_ids), call.view(topk_weights), temporary_array<int>(call, rows)};
-  const View offsets = call.temporary(1, slots.experts, Element::kInt32);
-  float* row_weights = weight_on_input ? temporary_array<float>(call, rows) : nullptr;
-  const QuantizeParams tokens = prepare(call, up, offsets, call.view(x), slots.tokens);
-  const QuantizeParams hidden = prepare(call, down, offsets, up.params.out, rows);
-  // The last offset counts the live rows.
-  const View live_rows{offsets.at(0, 0, slots.experts - 1), 0, 0, 0, Element::kInt32};
+                    call.view(topk_ids), call.view(topk_weights), temporary_array<int>(call, slot_count)};
+  int* list = temporary_array<int>(call, 3 * most_runs + 2);
+  const Runs runs{list + 1, list, weight_on_input ? temporary_array<float>(call, rows) : nullptr};
+  const QuantizeParams tokens = prepare(call, up, runs, slot_count, call.view(x), slots.tokens);
+  const QuantizeParams hidden = prepare(call, down, runs, slot_count, up.params.out, rows);
+  const View live_rows{reinterpret_cast<char*>(runs.used_rows), 0, 0, 0, Element::kInt32};
 
-  launch_sort_slots(slots, reinterpret_cast<int*>(offsets.data), row_weights, stream);
+  launch_sort_slots(slots, runs, stream);
   launch_quantize_to_slots(slots, tokens, stream);
   up.run();
   launch_gated_quantize(
-      {hidden, activation == "silu" ? Activation::kSilu : Activation::kGelu, live_rows, row_weights}, stream);
+      {hidden, activation == "silu" ? Activation::kSilu : Activation::kGelu, live_rows, runs.row_weights},
+      stream);
   down.run();
   launch_combine_slots(slots,
                        {down.params.out, call.view(out, 2), down.params.shape.n, float(routed_scaling_factor),

@@ -18,13 +18,22 @@ struct ScaleGroups {
   }
 };
 
+// How TMA cuts an operand's rows into boxes. It fills rows past the matrix more slowly than it loads them, so
+// the last box is only as high as the matrix reaches. The stage's other rows keep stale bytes, which reach no
+// stored result.
+struct Boxes {
+  int last_row;  // where the last box starts; those past it load it again
+  int whole_bytes, last_bytes;
+};
+
 struct Arguments {
-  CUtensorMap a_map, w_map, out_map, a_scales_map;
+  CUtensorMap a_maps[2], w_maps[2];  // for whole boxes, and for the last
+  CUtensorMap out_map, a_scales_map;
   // What the first loads need lies together, in few lines of the constant cache.
   BlockRange blocks[kMaxCluster];  // for each CTA of a cluster
   FirstWave first_wave;
-  uint64_t weight_hint;           // for L2
-  int token_bytes, weight_bytes;  // what TMA brings into a stage
+  uint64_t weight_hint;  // for L2
+  Boxes a_boxes, w_boxes;
   bool has_first_wave, has_cluster, has_out_map, has_a_scales_map;
   bool has_scale_columns;  // a_scales are fp32 in dense columns: one for each promotion, or a single one
   bool scales_columns, has_columns;  // the second with a bias too

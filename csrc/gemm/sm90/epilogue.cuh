@@ -157,9 +157,11 @@ template <class T>
 __device__ __forceinline__ void store_tile(const Arguments& args, const Tile& tile, Accumulator<T>& sum,
                                            const Columns<T>& columns, int warp, uint32_t& staging_phase) {
   const Element element = args.params.out.element;
-  if (columns.scales != nullptr) for_each_fragment<T>(sum, warp, [&](auto... at) { columns.scale(at...); });
-  if (columns.bias != nullptr) for_each_fragment<T>(sum, warp, [&](auto... at) { columns.add_bias(at...); });
-  if (element == Element::kFloat32) {
+  if (__builtin_expect(columns.scales != nullptr, 0))
+    for_each_fragment<T>(sum, warp, [&](auto... at) { columns.scale(at...); });
+  if (__builtin_expect(columns.bias != nullptr, 0))
+    for_each_fragment<T>(sum, warp, [&](auto... at) { columns.add_bias(at...); });
+  if (__builtin_expect(element == Element::kFloat32, 0)) {
     const TileOutput<T> out(args, tile);
     return for_each_fragment<T>(sum, warp, [&](auto... at) { out.store_floats(at...); });
   }
@@ -173,7 +175,7 @@ __device__ __forceinline__ void store_tile(const Arguments& args, const Tile& ti
     for (int slab = 0; slab < T::kSlabs; ++slab)
       Patch<T>(args, T::mma_row(warp, slab)).template fill<decltype(type)::value>(sum[slab]);
   };
-  if (element == Element::kBFloat16) {
+  if (__builtin_expect(element == Element::kBFloat16, 1)) {
     fill(std::integral_constant<Element, Element::kBFloat16>{});
   } else {
     fill(std::integral_constant<Element, Element::kFloat16>{});

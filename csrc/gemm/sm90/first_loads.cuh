@@ -14,6 +14,31 @@ __device__ __forceinline__ void load_box(const CUtensorMap& map, const Barrier& 
 
 constexpr uint64_t kKeepInL2 = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
+// The box of an operand's codes that starts at a row.
+struct Box {
+  const CUtensorMap* map;
+  int row, bytes;
+
+  __device__ __forceinline__ Box(const CUtensorMap* maps, const Boxes& boxes, int first_row)
+      : map(maps + (first_row >= boxes.last_row)),
+        row(min(first_row, boxes.last_row)),
+        bytes(first_row >= boxes.last_row ? boxes.last_bytes : boxes.whole_bytes) {}
+};
+
+__device__ __forceinline__ Box token_box(const Arguments& args, int row) {
+  return {args.a_maps, args.a_boxes, row};
+}
+__device__ __forceinline__ Box weight_box(const Arguments& args, int row) {
+  return {args.w_maps, args.w_boxes, row};
+}
+
+template <class T>
+__device__ __forceinline__ void expect_codes(int stage, int token_bytes, int weight_bytes) {
+  Control& control = control_block();
+  if constexpr (T::kQuantizes) control.tokens_full[stage].arrive_and_expect_tx(token_bytes);
+  control.stage_full[stage].arrive_and_expect_tx(weight_bytes + (T::kQuantizes ? 0 : token_bytes));
+}
+
 // The blocks of the first tile that load_first_lap takes care of.
 __device__ __forceinline__ int blocks_in_first_lap(const Arguments& args, const ClusterRole& role) {
   return args.has_first_wave ? min(args.plan.stages, role.blocks.end - role.blocks.begin) : 0;
@@ -26,21 +51,26 @@ __device__ __forceinline__ void load_first_lap(const Arguments& args, const Clus
                                                const Tile& tile) {
   const Shared<T> shared{args.layout};
   Control& control = control_block();
+  const Box tokens = token_box(args, tile.row), weights = weight_box(args, tile.column);
   const auto load_stage = [&](int stage) {
     const Barrier& full = control.stage_full[stage];
     const Barrier& tokens_full = T::kQuantizes ? control.tokens_full[stage] : full;
     const int k = (role.blocks.begin + stage) * kBlockK;
-    load_box(args.w_map, full, args.weight_hint, shared.weights(stage), k, tile.column);
-    load_box(args.a_map, tokens_full, kKeepInL2, shared.tokens(stage), k, tile.row);
+    const auto load = [&](const Box& box, const Barrier& barrier, uint64_t hint, char* to) {
+      load_box(*box.map, barrier, hint, to, k, box.row);
+      return box.bytes;
+    };
+    int weight_bytes = load(weights, full, args.weight_hint, shared.weights(stage));
+    int token_bytes = load(tokens, tokens_full, kKeepInL2, shared.tokens(stage));
     if (args.plan.cluster_rows > 1) {
-      load_box(args.w_map, full, args.weight_hint, shared.weights(stage) + T::kWeights / 2 * kBlockK, k,
-               tile.column + T::kWeights / 2);
+      weight_bytes += load(weight_box(args, tile.column + T::kWeights / 2), full, args.weight_hint,
+                           shared.weights(stage) + T::kWeights / 2 * kBlockK);
     }
     if (T::kTokens >= 64 && args.plan.cluster_columns > 1) {
-      load_box(args.a_map, full, kKeepInL2, shared.tokens(stage) + T::kTokens / 2 * kBlockK, k,
-               tile.row + T::kTokens / 2);
+      token_bytes += load(token_box(args, tile.row + T::kTokens / 2), full, kKeepInL2,
+                          shared.tokens(stage) + T::kTokens / 2 * kBlockK);
     }
-    expect_codes<T>(args, stage);
+    expect_codes<T>(stage, token_bytes, weight_bytes);
   };
 
   wait_for_previous_kernel();

@@ -35,25 +35,32 @@ void describe_operands(Arguments& args) {
   const GemmShape& shape = params.shape;
   const Variant& variant = kVariants[plan.variant];
   const int token_batches = shape.routing == Routing::kGrouped ? 1 : shape.batches;
-  constexpr auto kPromotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-  const auto describe_codes = [&](CUtensorMap& map, const View& view, int rows, int batches, int box_rows) {
-    encode_tensor_map(map, view,
-                      {CU_TENSOR_MAP_DATA_TYPE_UINT8, shape.k, rows, batches, kBlockK, box_rows,
-                       CU_TENSOR_MAP_SWIZZLE_128B, kPromotion});
+  const auto describe = [&](CUtensorMap(&maps)[2], const View& view, int rows, int batches, int box_rows,
+                            bool boxes_are_aligned) {
+    const bool codes = view.element == Element::kCode;
+    const auto encode = [&](CUtensorMap& map, int height) {
+      encode_tensor_map(
+          map, view,
+          {codes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.k, rows, batches,
+           kBlockK, height, codes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+           CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
+    };
+    const int last_row = boxes_are_aligned ? (rows - 1) / box_rows * box_rows : INT32_MAX;
+    const int whole = least(box_rows, rows), last = boxes_are_aligned ? rows - last_row : whole;
+    encode(maps[0], whole);
+    if (last == whole) {
+      maps[1] = maps[0];
+    } else {
+      encode(maps[1], last);
+    }
+    const int row_bytes = kBlockK * bytes_of(view.element);
+    return Boxes{last_row, whole * row_bytes, last * row_bytes};
   };
 
-  describe_codes(args.w_map, params.w, shape.n, shape.batches, variant.weights / plan.cluster_rows);
-  args.weight_bytes = variant.weights * kBlockK;
-  // Rows past the matrix cost TMA time to fill. Left out, they hold stale bytes that reach no stored result.
-  const int box_rows = plan.cluster_columns > 1 ? variant.tokens / 2 : least(variant.tokens, shape.m);
-  args.token_bytes = box_rows * plan.cluster_columns * kBlockK * bytes_of(params.a.element);
-  if (variant.quantizes()) {
-    encode_tensor_map(args.a_map, params.a,
-                      {CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.k, shape.m, 1, kBlockK, box_rows,
-                       CU_TENSOR_MAP_SWIZZLE_NONE, kPromotion});
-  } else {
-    describe_codes(args.a_map, params.a, shape.m, token_batches, box_rows);
-  }
+  args.w_boxes =
+      describe(args.w_maps, params.w, shape.n, shape.batches, variant.weights / plan.cluster_rows, true);
+  args.a_boxes = describe(args.a_maps, params.a, shape.m, token_batches,
+                          variant.tokens / plan.cluster_columns, shape.routing != Routing::kGrouped);
   args.has_out_map =
       !variant.swapped() && plan.splits == 1 && params.out.element != Element::kFloat32 && shape.n % 8 == 0;
   if (args.has_out_map) {

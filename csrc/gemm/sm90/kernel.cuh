@@ -42,7 +42,14 @@ __device__ __forceinline__ void init(const Barrier* barriers, int arrivals) {
 template <class T>
 __device__ __forceinline__ void set_up_barriers(const Arguments& args, int warp) {
   Control& control = control_block();
-  if (warp < 4 && cute::elect_one_sync()) {
+  if (warp >= kSetUpWarps) return;
+  // The first use of each line of the arguments misses the constant cache; these misses overlap.
+  constexpr int kLineWords = 16, kLastWord = (sizeof(Arguments) - offsetof(Arguments, blocks)) / 4 - 1;
+  uint32_t words = 0;
+#pragma unroll
+  for (int line = 0; line * kLineWords < kLastWord; line += kSetUpWarps)
+    words |= reinterpret_cast<const uint32_t*>(args.blocks)[min((line + warp) * kLineWords, kLastWord)];
+  if (cute::elect_one_sync()) {
     if (warp < 3) {
       const int readers = T::kMathWarps * args.plan.cluster_rows * args.plan.cluster_columns;
       init<kMaxStages>(control.stage_full + warp * kMaxStages, warp == 0   ? 1 + T::kQuantizes
@@ -58,6 +65,8 @@ __device__ __forceinline__ void set_up_barriers(const Arguments& args, int warp)
     cutlass::arch::fence_barrier_init();
   }
   __syncwarp();
+  release_scale_warps();
+  if (lane_index() == 0) control.sinks[warp] = words;
 }
 
 template <class T>
@@ -73,7 +82,7 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Clust
     mainloop.run(sum, role.blocks.end - role.blocks.begin, __shfl_sync(~0u, tile.row_end - tile.row, 0));
 
     Columns<T> columns;
-    if (args.has_columns) {
+    if (__builtin_expect(args.has_columns, 0)) {
       const Shared<T> shared{args.layout};
       slot.wait_full(control_block().columns_full);
       if (args.scales_columns) columns.scales = shared.column_scales(slot.index);
@@ -109,7 +118,7 @@ __global__ void __maxnreg__(T::kLaunchRegisters) gemm_kernel(const __grid_consta
     }
   } else {
     set_up_barriers<T>(args, warp);
-    meet_cta(args), meet_cluster(args);
+    meet_cta<T>(args), meet_cluster(args);
     if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<T::kMathRegisters>();
     compute_tiles<T>(args, ClusterRole(args), warp_index());
   }

@@ -8,19 +8,20 @@ namespace fp8blk::sm90 {
 // One operand's loads for a tile. When two CTAs need the same rows, each fetches half of them for both.
 template <bool kShared>
 struct CodeLoader {
-  const CUtensorMap& map;
+  Box box;
   char* first_stage;
-  int row, batch;
+  int batch;
   uint16_t receivers;
   uint64_t hint;
 
   __device__ __forceinline__ void load(int stage_offset, const Barrier& full, int k) const {
     char* to = first_stage + stage_offset;
     if constexpr (kShared) {
-      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, reinterpret_cast<uint64_t*>(const_cast<Barrier*>(&full)),
-                                             receivers, hint, to, k, row, batch);
+      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(box.map,
+                                             reinterpret_cast<uint64_t*>(const_cast<Barrier*>(&full)),
+                                             receivers, hint, to, k, box.row, batch);
     } else {
-      load_box(map, full, hint, to, k, row, batch);
+      load_box(*box.map, full, hint, to, k, box.row, batch);
     }
   }
 };
@@ -45,18 +46,15 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const Cluster
     const Tile tile = control.tiles[slot.index];
     if (!tile.exists()) break;
     control.tile_free[slot.index].arrive();
-    const CodeLoader<kSharedTokens> tokens{args.a_map,
-                                           shared.tokens(0) + token_share * kBlockK,
-                                           tile.row + token_share,
-                                           token_batch(args, tile),
-                                           uint16_t((kSharedWeights ? 0b101 : 0b11) << down),
-                                           kKeepInL2};
-    const CodeLoader<kSharedWeights> weights{args.w_map,
-                                             shared.weights(0) + weight_share * kBlockK,
-                                             tile.column + weight_share,
-                                             tile.batch,
-                                             uint16_t(0b11 << 2 * across),
-                                             args.weight_hint};
+    const CodeLoader<kSharedTokens> tokens{token_box(args, tile.row + token_share),
+                                           shared.tokens(0) + token_share * kBlockK, token_batch(args, tile),
+                                           uint16_t((kSharedWeights ? 0b101 : 0b11) << down), kKeepInL2};
+    const CodeLoader<kSharedWeights> weights{weight_box(args, tile.column + weight_share),
+                                             shared.weights(0) + weight_share * kBlockK, tile.batch,
+                                             uint16_t(0b11 << 2 * across), args.weight_hint};
+    int token_bytes = tokens.box.bytes, weight_bytes = weights.box.bytes;
+    if (kSharedTokens) token_bytes += token_box(args, tile.row + T::kTokens / 2 - token_share).bytes;
+    if (kSharedWeights) weight_bytes += weight_box(args, tile.column + T::kWeights / 2 - weight_share).bytes;
     wait_for_inputs(args);
 #pragma unroll 1
     while (block < role.blocks.end) {
@@ -73,7 +71,7 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const Cluster
         weights.load(stage.index * T::kCodeBytes, full, block * kBlockK);
         tokens.load(stage.index * T::kCodeBytes, T::kQuantizes ? control.tokens_full[stage.index] : full,
                     block * kBlockK);
-        expect_codes<T>(args, stage.index);
+        expect_codes<T>(stage.index, token_bytes, weight_bytes);
       }
     }
   }
@@ -88,7 +86,7 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const Cluster
 template <class T>
 __device__ __forceinline__ void load_codes(const Arguments& args, const ClusterRole& role) {
   const Tile first = first_tile(args, role);
-  meet_cta(args);
+  meet_cta<T>(args);
   if (args.has_first_wave && cute::elect_one_sync()) load_first_lap<T>(args, role, first);
   __syncwarp();
   meet_cluster(args);

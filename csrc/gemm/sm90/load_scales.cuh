@@ -17,6 +17,7 @@ class ScaleCarrier {
 
  public:
   static constexpr int kRows = ceil_div(kCount, 32);  // for each lane
+  static constexpr bool kAimsAhead = kLoads <= 8;     // more addresses would not fit the registers
 
   static __device__ __forceinline__ int scale_of_row(int i) { return 32 * i + lane_index() % kCount; }
 
@@ -29,7 +30,7 @@ class ScaleCarrier {
     for (int i = 0; i < kLoads; ++i) {
       const unsigned group = groups.of_part(first_part + 32 * i / kCount + lane_ / kCount);
       addresses_[i] = row(i % kRows) + (group >> packing) * column_stride + group % (1u << packing);
-      if constexpr (kLoads <= 8) asm volatile("" : "+l"(addresses_[i]));  // now, and not after a wait
+      if constexpr (kAimsAhead) asm volatile("" : "+l"(addresses_[i]));  // now, and not after a wait
     }
   }
 
@@ -178,11 +179,17 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
   const Shared<T> shared{args.layout};
   const GemmParams& params = args.params;
   Control& control = control_block();
+  if (args.has_cluster) cute::cluster_arrive_relaxed();
   Tile tile = first_tile(args, role);
-  meet_cta(args);
+  bool met = false;
+  const auto meet = [&] {
+    if (!met) meet_set_up_warps(warp);
+    met = true;
+  };
   Cursor chunk, slot;
   for (bool my_turn = warp == 0, first = args.has_first_wave;; slot.advance(kTileSlots), first = false) {
     if (!first) {
+      meet();
       slot.wait_full(control.tile_full);
       tile = control.tiles[slot.index];
       if (!tile.exists()) break;
@@ -205,8 +212,12 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
         float *to_tokens = shared.token_scales(chunk.index), *to_weights = shared.weight_scales(chunk.index);
         WeightCarrier weights;
         typename TokenScales<T>::Carrier few;
-        weights.aim(params.w_scales, args.groups, block * T::kParts, [&](int i) { return weight_rows[i]; });
+        const auto aim_weights = [&] {
+          weights.aim(params.w_scales, args.groups, block * T::kParts, [&](int i) { return weight_rows[i]; });
+        };
+        if constexpr (WeightCarrier::kAimsAhead) aim_weights();
         if constexpr (TokenScales<T>::kFew) tokens.aim(few, tile, block * T::kParts);
+        meet();
         chunk.wait_free(control.chunk_free);
         if (T::kTokens >= 128 && params.token_flags != nullptr) {
           wait_for_tokens<T>(args, tile, block);
@@ -215,6 +226,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
           wait_for_previous_kernel();
         }
         if (args.groups.last > 0 || block < fresh_end) {
+          if constexpr (!WeightCarrier::kAimsAhead) aim_weights();
           weights.load(params.w_scales.element);
           if constexpr (TokenScales<T>::kFew) {
             few.load(params.a_scales.element), few.store(params.a_scales.element, false, to_tokens);
@@ -230,6 +242,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
       my_turn = !my_turn;
       chunk.advance(kChunkSlots);
     }
+    meet();
     if (warp == 1 && args.has_columns) load_columns<T>(args, tile, slot.index);
     warp_arrive(control.tile_free[slot.index]);
   }

@@ -14,22 +14,22 @@ __device__ __forceinline__ uint32_t touch_line(const char* address) {
   return byte;
 }
 
+// Goes through the tiles in the first `slots` slots, which the calling warp has filled.
 template <class T>
-__device__ __forceinline__ void prefetch_weights(const Arguments& args, const ClusterRole& role) {
+__device__ __forceinline__ void prefetch_weights(const Arguments& args, const ClusterRole& role, int slots) {
   constexpr int kRun = 4;    // neighbouring lines of a row that are asked for together
   constexpr int kDepth = 4;  // lines in flight for each lane: over all SMs, about what keeps DRAM busy
   constexpr int kRowsAtOnce = 32 / kRun;
   Control& control = control_block();
   const GemmParams& params = args.params;
   const int blocks = role.blocks.end - role.blocks.begin, lane = lane_index();
-  const int units = least<int64_t>(args.scheduler.count_units(0, params.shape.batches), 1 << 30);
 
 #pragma unroll 1
-  for (int unit = role.cluster, budget = args.plan.prefetch_blocks; unit < units && budget > 0;
-       unit += args.plan.clusters, budget -= blocks) {
-    const Tile tile = args.scheduler.locate_dense(unit, role.tile_rank);
+  for (int slot = 0, budget = args.plan.prefetch_blocks; slot < slots && budget > 0;
+       ++slot, budget -= blocks) {
+    const Tile tile = control.tiles[slot];
     // Of the CTAs that will read these weights, the top one fetches them.
-    if (tile.row > 0 || tile.column >= params.shape.n) continue;
+    if ((tile.row > 0 && params.shape.routing == Routing::kDense) || tile.column >= params.shape.n) continue;
     const int rows = min(T::kWeights, params.shape.n - tile.column),
               end = role.blocks.begin + min(blocks, budget);
 
@@ -51,7 +51,7 @@ __device__ __forceinline__ void prefetch_weights(const Arguments& args, const Cl
           if (top + i * kRowsAtOnce + lane / kRun < rows && block < end) bytes[i] = touch_line(address);
         }
         const uint32_t all = __reduce_or_sync(~0u, bytes[0] | bytes[1] | bytes[2] | bytes[3]);
-        if (lane == 0) control.sink = all;
+        if (lane == 0) control.sinks[kSetUpWarps] = all;
       }
     }
   }

@@ -47,7 +47,7 @@ __device__ __forceinline__ void quantize_tokens(const Arguments& args, const Clu
   const Shared<T> shared{args.layout};
   Control& control = control_block();
   const GemmParams& params = args.params;
-  meet_cta(args), meet_cluster(args);
+  meet_cta<T>(args), meet_cluster(args);
   Cursor stage;
   for_each_tile(control, [&](const Tile&, Cursor) {
 #pragma unroll 1

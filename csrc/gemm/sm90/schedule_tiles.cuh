@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gemm/sm90/epilogue.cuh"
+#include "gemm/sm90/first_loads.cuh"
 #include "gemm/sm90/prefetch_weights.cuh"
 
 namespace fp8blk::sm90 {
@@ -39,14 +40,14 @@ class BatchIndex {
 template <class T>
 __device__ __forceinline__ void schedule_tiles(const Arguments& args, const ClusterRole& role) {
   Control& control = control_block();
-  const bool dense = args.params.shape.routing == Routing::kDense;
+  const Tile first = first_tile(args, role);
   if (cute::elect_one_sync()) {
-    cute::prefetch_tma_descriptor(&args.w_map), cute::prefetch_tma_descriptor(&args.a_map);
+    cute::prefetch_tma_descriptor(weight_box(args, first.column).map);
+    cute::prefetch_tma_descriptor(token_box(args, first.row).map);
     if (T::kTokens >= 64 && args.has_a_scales_map) cute::prefetch_tma_descriptor(&args.a_scales_map);
   }
   __syncwarp();
-  const Tile first = first_tile(args, role);
-  meet_cta(args);
+  meet_cta<T>(args);
   if (args.has_first_wave) {
     if (lane_index() == 0) control.tiles[0] = first;
     warp_arrive(control.tile_full[0]);
@@ -54,7 +55,9 @@ __device__ __forceinline__ void schedule_tiles(const Arguments& args, const Clus
   if (args.has_out_map && cute::elect_one_sync()) cute::prefetch_tma_descriptor(&args.out_map);
   __syncwarp();
   meet_cluster(args);
-  if (!dense) wait_for_previous_kernel();
+  if (args.params.shape.routing != Routing::kDense && !args.params.rows_are_settled)
+    wait_for_previous_kernel();
+  if (args.params.rows_are_settled) __threadfence();  // as the wait would, drops what L1 holds of old rows
   const BatchIndex index(args);
   // The ring of slots doubles as the list of tiles that are yet to be stored.
   const bool stores = !T::kSwapped && args.has_out_map;
@@ -73,7 +76,7 @@ __device__ __forceinline__ void schedule_tiles(const Arguments& args, const Clus
     warp_arrive(control.tile_full[slot.index]);
     more = tile.exists();
     // Once, when the other warps have all the tiles that they can take.
-    if (dense && (more ? found == kTileSlots - 1 : found < kTileSlots)) prefetch_weights<T>(args, role);
+    if (more ? found == kTileSlots - 1 : found < kTileSlots) prefetch_weights<T>(args, role, found + more);
     found += more;
   }
 }

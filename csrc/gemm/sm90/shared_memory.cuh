@@ -19,7 +19,8 @@ struct Control {
   Barrier tokens_full[kMaxStages];
   Barrier tile_free[kTileSlots], chunk_free[kChunkSlots];
   Barrier staging_full, inboxes_ready, inbox_full;
-  volatile uint32_t sink;  // keeps a load whose value nobody needs
+  volatile uint32_t
+      sinks[5];  // for the warps that set up, and the scheduler: keeps a load whose value nobody needs
 };
 static_assert(offsetof(Control, tokens_full) - offsetof(Control, tile_full) == kMaxStages * sizeof(Barrier));
 static_assert(sizeof(Control) <= kControlBytes);
@@ -92,20 +93,32 @@ __device__ __forceinline__ Tile first_tile(const Arguments& args, const ClusterR
   return tile;
 }
 
+// Every warp but the scale warps calls both, once. After the first it may use this CTA's barriers; after the
+// second, its peers'.
 template <class T>
-__device__ __forceinline__ void expect_codes(const Arguments& args, int stage) {
-  Control& control = control_block();
-  if constexpr (T::kQuantizes) control.tokens_full[stage].arrive_and_expect_tx(args.token_bytes);
-  control.stage_full[stage].arrive_and_expect_tx(args.weight_bytes + (T::kQuantizes ? 0 : args.token_bytes));
-}
-
-// Every warp calls both, once. After the first it may use this CTA's barriers; after the second, its peers'.
 __device__ __forceinline__ void meet_cta(const Arguments& args) {
-  asm volatile("bar.sync 0;" ::: "memory");
+  asm volatile("bar.sync 0, %0;" ::"n"(T::kThreads - 64) : "memory");
   if (args.has_cluster) cute::cluster_arrive_relaxed();
 }
 __device__ __forceinline__ void meet_cluster(const Arguments& args) {
   if (args.has_cluster) cute::cluster_wait();
+}
+
+// The scale warps have much to work out before they need a barrier, so each meets the warps that set those up
+// only then.
+constexpr int kScaleWarpBarrier = 4, kSetUpWarps = 4;
+__device__ __forceinline__ void release_scale_warps() {
+  for (int warp = 0; warp < 2; ++warp)
+    asm volatile("bar.arrive %0, %1;" ::"r"(kScaleWarpBarrier + warp), "n"(32 * (kSetUpWarps + 1))
+                 : "memory");
+}
+__device__ __forceinline__ void meet_set_up_warps(int scale_warp) {
+  constexpr int kThreads = 32 * (kSetUpWarps + 1);
+  if (scale_warp == 0) {
+    asm volatile("bar.sync %0, %1;" ::"n"(kScaleWarpBarrier), "n"(kThreads) : "memory");
+  } else {
+    asm volatile("bar.sync %0, %1;" ::"n"(kScaleWarpBarrier + 1), "n"(kThreads) : "memory");
+  }
 }
 
 // The streaming quantizer has done this waiting before it let this kernel start.

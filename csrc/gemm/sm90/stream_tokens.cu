@@ -32,7 +32,6 @@ struct StreamArguments {
   View scales;
   uint32_t* flags;
   int m;
-  bool ahead;
   unsigned staying_ctas;
   ScaleFormat format;
 };
@@ -91,13 +90,6 @@ __device__ __forceinline__ void quantize_share(const StreamArguments& args, int 
                                    0);
     }
   };
-  // A buffer's worth in flight does not cover DRAM's latency, so L2 fetches the piece after it.
-  const auto prefetch = [&](Piece piece) {
-    for (int half = 0; half < 2; ++half) {
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&args.x_map, piece.block * kBlockK + half * kBlockK / 2,
-                                             piece.row_piece * kPieceRows, 0);
-    }
-  };
   const auto report = [&](unsigned pieces) {
     if (leader) {
       asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");  // CuTe's waits only until they are read
@@ -116,12 +108,13 @@ __device__ __forceinline__ void quantize_share(const StreamArguments& args, int 
   if (share.has(lane_index())) args.flags[args.stream.flag_of(upcoming)] = 0;
   for (unsigned round = 32 + lane_index(); share.has(round); round += 32)
     args.flags[args.stream.flag_of(share.at(round))] = 0;
-  Piece piece = piece_of(0), next = piece_of(1);
-  if (leader && share.has(0)) load(piece);
+  Piece next = piece_of(0);
+  if (leader && share.has(0)) load(next);
   __syncwarp();
   asm volatile("bar.arrive 0, %0;" ::"n"(kThreads) : "memory");
 
   for (unsigned round = 0; share.has(round); ++round) {
+    const Piece piece = next;
     wait(full, round % 2);
     RawStrip<kElement> raw[kStrips];
     uint32_t magnitudes = 0;
@@ -137,9 +130,8 @@ __device__ __forceinline__ void quantize_share(const StreamArguments& args, int 
     const int row = piece.row_piece * kPieceRows + lane_index();
     if (row < args.m) *reinterpret_cast<float*>(args.scales.at(0, row, piece.block)) = encoder.scale;
     __syncwarp();
-    const Piece after_next = piece_of(round + 2);
+    next = piece_of(round + 1);
     if (leader && share.has(round + 1)) load(next);
-    if (leader && args.ahead && share.has(round + 2)) prefetch(after_next);
     __syncwarp();
 
     uint4 strips[kStrips];
@@ -156,7 +148,6 @@ __device__ __forceinline__ void quantize_share(const StreamArguments& args, int 
     }
     // The GEMM waits for the first pieces. The others are reported a round late, which stalls nobody.
     if (round == 0 || !share.has(round + 1)) report(round + 1);
-    piece = next, next = after_next;
   }
 }
 
@@ -214,7 +205,6 @@ void launch_token_stream(const View& x, const GemmParams& params, const Plan& pl
                        .scales = params.a_scales,
                        .flags = params.token_flags,
                        .m = shape.m,
-                       .ahead = plan.prefetch_blocks >= 0,
                        .staying_ctas = unsigned(plan.quantizer_sms),
                        .format = params.scale_format};
   const auto describe = [&](CUtensorMap& map, const View& view, CUtensorMapDataType type) {

@@ -20,6 +20,7 @@ struct Traits {
   static constexpr int kMathGroups = kVariant.math_groups;
   static constexpr int kMathWarps = 4 * kMathGroups;
   static constexpr int kQuantizerWarps = 4 * (kVariant.feed_groups() - 1);
+  static constexpr int kThreads = kVariant.threads();
   static constexpr int kMathRegisters = kVariant.math_registers;
   static constexpr int kFeedRegisters = kVariant.feed_registers;
   static constexpr int kLaunchRegisters = kVariant.launch_registers();

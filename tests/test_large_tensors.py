@@ -121,6 +121,9 @@ assert peak_megabytes() - before < 224 + 128, "dequantize_weight"
 fp8blk.quantize_weight(values, (-1, -1))
 fp8blk.quantize(values)
 assert peak_megabytes() - before < 224 + 112 + 128, "quantize"
+fp8blk.silu_mul_quantize(values)
+fp8blk.rms_norm_quantize(values[:2048], values[0])
+assert peak_megabytes() - before < 224 + 112 + 128, "the fused quantizers"
 """
 
 

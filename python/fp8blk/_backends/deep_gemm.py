@@ -68,10 +68,10 @@ def _grouped_gemm(
     ids = torch.searchsorted(padded_starts[1:], padded_rows, right=True).clamp_(max=experts - 1)
     sources = padded_rows - shifts[ids]
     layout = ids.masked_fill(sources >= starts[ids + 1], -1).int()
-    padded = (composed.take_rows(part, sources.clamp(max=m - 1)) for part in (a, a_scales))
+    a, a_scales = (composed.take_rows(part, sources.clamp(max=m - 1)) for part in (a, a_scales))
 
     out = a.new_empty((padded_m, w.shape[1]), dtype=torch.bfloat16)
-    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(_activations(*padded), _weight(w, w_scales), out, layout)
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(_activations(a, a_scales), _weight(w, w_scales), out, layout)
     places = rows + shifts[torch.searchsorted(starts[1:], rows, right=True)]
     return out[places.clamp_(max=padded_m - 1)]
 

@@ -50,7 +50,7 @@ def _example(device, op, m, dtype=torch.bfloat16, striding=None, **changes):
     return call
 
 
-def _product(device, case, scale_dtype, x_dtype):
+def _product(device, case, scale_dtype=torch.float32, x_dtype=torch.bfloat16):
     a, w = random_pair((case.m, case.k), (case.n, case.k), device, case.block_size, (scale_dtype,) * 2)
     tokens = {"a": a.codes, "a_scales": a.scales} if case.op == "gemm" else {"x": a.values.to(x_dtype)}
     if case.op == "linear" and scale_dtype == torch.int32:
@@ -75,7 +75,10 @@ def _example_stops(device):
         yield stop("moe", dtype=dtype, topk_ids=torch.int32, activation="gelu")
     for layout in [([-1] * 3 + [0] * 40 + [-1] * 21 + [2] * 31 + [-1], None), ([5, 32, 70], 32)]:
         yield Stop(f"padded to {layout[1]}", "padded", functools.partial(_padded_call, device, *layout))
-    yield Stop("K 0", "quantize", lambda: {"x": torch.empty(3, 0, device=device), "group_size": -1})
+    yield Stop("quantize K 0", "quantize", lambda: {"x": torch.empty(3, 0, device=device), "group_size": -1})
+    yield Stop(
+        "gemm K 0", "gemm", functools.partial(_product, device, Case("gemm", 3, 8, 0, (128, 128), None))
+    )
 
 
 def _block_stops(device):

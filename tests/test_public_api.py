@@ -176,7 +176,8 @@ def test_modules():
     def public(package):
         return {module.name for module in pkgutil.iter_modules(package.__path__) if module.name[0] != "_"}
 
-    assert public(fp8blk) == {"nn", *SUBMODULES} and public(fp8blk.hosts) == {"deep_gemm"}
+    assert public(fp8blk) - {"libfp8blk"} == {"nn", *SUBMODULES}  # pkgutil takes the library for a module
+    assert public(fp8blk.hosts) == {"deep_gemm"}
     assert not public(fp8blk.nn) | public(parallel) | public(deep_gemm)
 
 

@@ -74,8 +74,8 @@ def test_no_variant_spills(kernels):
 
 def test_a_block_of_wgmmas_is_awaited_once(kernels):
     """Only the variants for fine groups promote after each one."""
-    ratios = [count(code, "QGMMA") / count(code, "gsb0") for code in kernels.values()]
-    assert sum(ratio < 1.9 for ratio in ratios) <= 2
+    ratios = [count(code, "QGMMA") / count(code, "WARPGROUP.DEPBAR") for code in kernels.values()]
+    assert sum(ratio < 3 for ratio in ratios) <= 2
 
 
 def test_descriptors_stay_in_uniform_registers(kernels):

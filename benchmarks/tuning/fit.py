@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import fp8blk_host as host
 import numpy as np
-from plans import Problem, fields
+from plans import HEADLINE_LAYERS, Problem, fields
 from scipy.optimize import least_squares
 
 SOURCES = Path(__file__).parents[2] / "csrc" / "gemm"
 MAX_ERROR = 3e-3
-ROUNDS = 3
+ROUNDS = 5
 
 
 class Measurement(NamedTuple):
@@ -49,6 +49,12 @@ class Sample:
         problems = {problem: i for i, problem in enumerate(dict.fromkeys(m.problem for m in measurements))}
         self._estimate = host.estimator([(m.problem.request(), m.plan) for m in measurements])
         self.group = np.array([problems[m.problem] for m in measurements])
+        self.importance = np.array(
+            [
+                1 + (m.problem.routing > 0 or (m.problem.n, m.problem.k) in HEADLINE_LAYERS)
+                for m in measurements
+            ]
+        )
         self.measured = np.log([m.microseconds for m in measurements])
 
     def estimated(self, logs: np.ndarray) -> np.ndarray:
@@ -59,8 +65,14 @@ class Sample:
         np.minimum.at(best, self.group, times)
         return times - best[self.group]
 
+    def chosen(self, logs: np.ndarray) -> np.ndarray:
+        return np.asarray(self.behind_best(self.estimated(logs)) == 0)
+
+    def regret(self, logs: np.ndarray) -> float:
+        return float(np.mean((self.importance * self.behind_best(self.measured))[self.chosen(logs)]))
+
     def summary(self, logs: np.ndarray) -> str:
-        losses = np.exp(self.behind_best(self.measured)[self.behind_best(self.estimated(logs)) == 0])
+        losses = np.exp(self.behind_best(self.measured)[self.chosen(logs)])
         return (
             f"{self.group.max() + 1} problems, the chosen plan's time over the best one's: "
             f"mean {losses.mean():.3f}, 90th percentile {np.quantile(losses, 0.9):.3f}, "
@@ -75,14 +87,20 @@ def fit(sample: Sample) -> np.ndarray:
         error = sample.estimated(logs) - sample.measured
         # An error that all of a problem's plans share hardly matters.
         shared = np.bincount(sample.group, weights * error) / np.bincount(sample.group, weights)
-        return np.concatenate([weights * (error - 0.9 * shared[sample.group]), 0.02 * (logs - start)])
+        return np.concatenate(
+            [sample.importance * weights * (error - 0.9 * shared[sample.group]), 0.02 * (logs - start)]
+        )
 
     # The plans that count are the fastest, and those that the model mistakes for them.
     logs, weights = start, 0.05 + np.exp(-25 * sample.behind_best(sample.measured))
+    fits = []
     for _ in range(ROUNDS):
-        logs = least_squares(residuals, logs, args=(weights,), loss="soft_l1", f_scale=0.03, max_nfev=12).x
-        weights = weights + np.exp(-50 * sample.behind_best(sample.estimated(logs))) / 2
-    return logs
+        logs = least_squares(residuals, logs, args=(weights,), loss="soft_l1", f_scale=0.03, max_nfev=8).x
+        fits.append(logs)
+        # The more so, the more that a mistake costs.
+        cost = 0.3 + 5 * sample.behind_best(sample.measured)
+        weights = weights + cost * np.exp(-50 * sample.behind_best(sample.estimated(logs)))
+    return min(fits, key=sample.regret)
 
 
 def source(constants: np.ndarray) -> str:

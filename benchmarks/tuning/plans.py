@@ -22,6 +22,7 @@ LAYERS = (
     *((4096, 12288), (1280, 8192), (8192, 1024), (8192, 3584), (3072, 1536), (1536, 2048), (2048, 768)),
     *((512, 7168), (7168, 256), (4608, 7168), (1024, 1024), (256, 4096)),
 )
+HEADLINE_LAYERS = LAYERS[:7]  # DeepSeek-V3's, which like the experts count double in the fit
 ROW_BANDS = (
     (1, 4, 8),
     (12, 16),
@@ -70,11 +71,11 @@ def fields(plan: Any) -> tuple[int, ...]:
 def problems(seed: int) -> Iterator[Problem]:
     chooser = random.Random(seed)
     for n, k in LAYERS:
-        usual = (1, 16, 64, 128, 512, 4096) if (n, k) in LAYERS[:7] else ()
+        usual = (1, 16, 64, 128, 129, 257, 512, 4096) if (n, k) in HEADLINE_LAYERS else ()
         for m in sorted({*usual, *(chooser.choice(band) for band in ROW_BANDS)}):
             yield Problem(0, 1, m, n, k)
             yield Problem(0, 1, m, n, k, quantize=1)
-    for n, k in LAYERS[:7:2]:
+    for n, k in HEADLINE_LAYERS[::2]:
         for m in (4, 40, 128, 1024):
             yield from (Problem(0, 1, m, n, k, 1, block_k) for block_k in (128, 32))
     for batches, n, k in EXPERTS:

@@ -10,7 +10,8 @@ namespace fp8blk::sm90 {
 namespace {
 
 constexpr double kMegabyte = 1e6, kValuesThatFillTheSms = 4e6;
-constexpr double kStreamedAtOnce = 16 * kPieceRows * kBlockK / kMegabyte;  // by an SM
+constexpr double kStreamedAtOnce = 16 * kPieceRows * kBlockK / kMegabyte,
+                 kStreamedEachMicrosecond = 0.025;            // by an SM
 constexpr double kTeraflops = 1400, kBriefMicroseconds = 10;  // these only place a problem among the regimes
 
 double soft_maximum(std::initializer_list<double> values, double sharpness) {
@@ -53,15 +54,16 @@ double beside_token_stream(double product, double units, const GemmShape& shape,
   const double all = double(shape.m) * shape.k / kMegabyte;
   const double wide = plan.quantizer_starts_wide ? std::min(all, capacity.clusters[1] * kStreamedAtOnce) : 0;
   const double values = all - wide + 1e-6;
-  const double quantizer = soft_maximum(
-      {values / (c.streaming_rate * plan.quantizer_sms), values / c.quantizer_rate}, c.total_sharpness);
+  const double quantizer = values / (kStreamedEachMicrosecond * plan.quantizer_sms);
   const double waves = std::ceil(units / plan.clusters), wave = product / waves;
   const int prompt_clusters = (capacity.clusters[1] - plan.quantizer_sms) / plan.cluster_size();
   const double late_waves =
       prompt_clusters >= plan.clusters ? 0 : std::ceil((units - prompt_clusters) / plan.clusters);
   const double first_band = std::min(plan.token_stream(shape).band_rows() / double(shape.m), 1.0);
-  return c.streaming_start + wide / c.wide_start_rate + c.streaming_drag * values / c.quantizer_rate +
-         std::max({product, quantizer + late_waves * wave, quantizer * first_band + product - wave});
+  const double tokens_allow =
+      std::max(quantizer + late_waves * wave, quantizer * first_band + product - wave);
+  return c.streaming_start + wide / c.wide_start_rate +
+         std::max(product + c.streaming_drag * values, tokens_allow + c.streaming_lag);
 }
 
 }  // namespace
@@ -125,12 +127,32 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
   const double spare_sms = 1 - ctas / sms, rereads = 1 - 1 / cover.units;
   // A large quantizer's CTAs leave the SMs one by one, and half-SM CTAs then pile up on the first to be free.
   const double quantizer_size = quantizer_first ? std::min(rows * shape.k / kValuesThatFillTheSms, 1.0) : 0;
+  const double weights_in_flight = ctas * plan.stages * weights;
+  const std::array<double, kTraits> traits = {
+      double(half_sm),
+      double(plan.splits > 1),
+      double(plan.cluster_rows > 1),
+      double(plan.cluster_columns > 1),
+      spare_sms,
+      half_sm * spare_sms,
+      double(half_sm && plan.cluster_size() > 1),
+      rereads,
+      1 - 1 / whole_waves,
+      3.0 / plan.stages,
+      half_sm * quantizer_size,
+      (plan.cluster_size() == 1) * quantizer_size * rereads,
+      !half_sm * std::max(1 - (sms - ctas) / 8, 0.0),  // the last CTA then starts late
+      1 / (1 + weights_in_flight / 4),
+      1 - exact_waves / whole_waves,
+      plan.splits / double{kMaxCluster},
+      double(half_sm && quantizer_first),
+      double(variant.quantizes()),
+      half_sm * double(variant.quantizes()),
+      double(variant.math_groups > 1),
+      kSlabRows / double(kSlabRows + variant.weights),
+  };
   const double factor = correction(
-      {double(half_sm), double(plan.splits > 1), double(plan.cluster_rows > 1),
-       double(plan.cluster_columns > 1), spare_sms, half_sm * spare_sms,
-       double(half_sm && plan.cluster_size() > 1), rereads, 1 - 1 / whole_waves, 3.0 / plan.stages,
-       half_sm * quantizer_size, (plan.cluster_size() == 1) * quantizer_size * rereads,
-       (1 - spare_sms) * (1 - half_sm) * std::max(1 - (sms - ctas) / 8, 0.0)},
+      traits,
       {streaming * brief, streaming * (1 - brief), (1 - streaming) * brief, (1 - streaming) * (1 - brief)},
       c);
   const double product = (start + total) * factor;

@@ -5,7 +5,7 @@
 
 namespace fp8blk::sm90 {
 
-constexpr int kTraits = 13, kRegimes = 4;  // see correction() in cost_model.cpp
+constexpr int kTraits = 21, kRegimes = 4;  // see correction() in cost_model.cpp
 
 // Times are in microseconds and rates in megabytes a microsecond. benchmarks/tuning fits them all.
 struct CostConstants {
@@ -20,8 +20,7 @@ struct CostConstants {
   double power_share;  // how far idle SMs speed up busy ones, through the power limit
   double split, split_per_cta, split_per_megabyte;
   double quantizer_launch, quantizer_rate;  // of a quantizer that runs before the GEMM, by its values
-  double streaming_start, streaming_rate, streaming_drag;  // of one that runs beside it: the rate is an SM's
-  double wide_start_rate;
+  double streaming_start, streaming_lag, streaming_drag, wide_start_rate;  // of one that runs beside it
   // A CTA that leaves room for the next kernel's hides that one's start, and [1] applies.
   double chain_start[2], stream_start[2];
   double crowding;  // slowdown for the chance that two such CTAs of one kernel share an SM

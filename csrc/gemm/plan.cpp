@@ -107,7 +107,8 @@ std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& ca
     for (int splits = 1; splits <= (may_split ? std::min(kMaxCluster, shape.k_blocks()) : 1); ++splits) {
       consider({.variant = index, .splits = splits});
     }
-    const bool two_down = request.expected_m > variant.tokens;
+    // An expert's last rows keep both CTAs busy, however few they are.
+    const bool two_down = request.expected_m > variant.tokens * (shape.routing == Routing::kDense ? 1 : 4);
     const bool two_across = shape.n > variant.weights && variant.tokens >= 64;
     if (two_down) consider({.variant = index, .cluster_rows = 2});
     if (two_across) consider({.variant = index, .cluster_columns = 2});

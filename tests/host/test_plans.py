@@ -101,7 +101,11 @@ def test_plans_serve_the_block_size(plans):
     """Values to which the kernel applies one scale must lie in one block."""
     for case, plan, variant in plans:
         block_n, block_k = case.block_size
-        assert block_n >= case.n or block_n % variant.weights_per_scale == 0, (case.arguments, plan)
+        scales_columns = block_k >= case.k > 128  # one scale for a row, which the epilogue applies
+        assert block_n >= case.n or scales_columns or block_n % variant.weights_per_scale == 0, (
+            case.arguments,
+            plan,
+        )
         assert block_k >= case.k or block_k % (128 // variant.parts) == 0, (case.arguments, plan)
 
 
@@ -147,3 +151,13 @@ def test_choice_has_the_least_estimate(cases):
         assert all(0 < estimate < math.inf for estimate in estimates), case.arguments
         assert request.estimate(chosen) == min(estimates), case.arguments
         assert repr(chosen) in map(repr, rivals), case.arguments
+
+
+def test_the_streaming_quantizer_leaves_sms_to_the_gemm(plans):
+    streamed = [(case, plan) for case, plan, _ in plans if plan.quantizer_sms]
+    assert streamed
+    for case, plan in streamed:
+        assert case.can_quantize and case.batches == 1 and case.block_size[1] == 128, (case.arguments, plan)
+        assert case.num_sms == 0 and plan.splits == 1, (case.arguments, plan)
+        assert plan.quantizer_sms <= H100_SMS // 2, (case.arguments, plan)
+        assert plan.quantizer_sms % cluster_size(plan) == 0, (case.arguments, plan)

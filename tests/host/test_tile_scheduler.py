@@ -116,3 +116,54 @@ def test_counts_out_of_range_are_clamped():
 )
 def test_offsets_that_fall_or_overshoot_are_clamped(offsets):
     check_grouped(300, 200, offsets)
+
+
+@pytest.mark.parametrize("expected_m", [1, 300])
+def test_listed_runs_come_in_any_order_and_are_clamped(expected_m):
+    runs = [(400, 465, 2), (0, 3, 5), (4, 4, 1), (8, 300, 2), (470, 9999, 77), (310, 320, 0)]
+    request = host.Request(500, 200, 512, 6, GROUPED, expected_m, listed_runs=5)
+    for plan in plans_of_each_grid(request):
+        variant = host.variants[plan.variant]
+        expected = [
+            [min(weight, 5), row, min(end, 500), column]
+            for begin, end, weight in runs[:5]
+            for row in range(begin, min(end, 500), variant.tokens)
+            for column in range(0, 200, variant.weights)
+        ]
+        tiles = request.tiles(plan, [len(runs), *itertools.chain(*runs)])
+        assert sorted(tile for tile in tiles if tile[1] < tile[2] and tile[3] < 200) == sorted(expected), plan
+        assert request.tiles(plan, [0]) == []
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "batches"),
+    [
+        (1, 7168, 1),
+        (129, 576, 1),
+        (700, 1001, 1),
+        (4096, 576, 1),
+        (9000, 9001, 1),
+        (40, 151936, 1),
+        (70, 200, 9),
+    ],
+)
+def test_the_short_way_to_a_first_tile_agrees(m, n, batches):
+    request = host.Request(m, n, 8192, batches)
+    for plan in request.candidates():
+        tiles, size = request.tiles(plan, []), plan.cluster_rows * plan.cluster_columns
+        for cluster, rank in itertools.product(range(plan.clusters), range(size * plan.splits)):
+            assert request.first_tile(plan, cluster, rank) == tiles[cluster * size + rank % size], plan
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(257, 576, 100), (1025, 4096, 640), (4100, 576, 1153), (9000, 9001, 896)]
+)
+def test_the_token_stream_makes_each_piece_once_with_a_flag_of_its_own(m, n, k):
+    request = host.Request(m, n, k, can_quantize=True)
+    expected = list(itertools.product(range(-(-m // 32)), range(-(-k // 128))))
+    plans = [plan for plan in request.candidates() if plan.quantizer_sms]
+    assert plans
+    for plan in plans[::7]:
+        pieces = request.streamed_pieces(plan)
+        assert sorted((row, block) for row, block, _ in pieces) == expected, plan
+        assert sorted(flag for *_, flag in pieces) == list(range(len(expected))), plan

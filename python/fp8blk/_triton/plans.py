@@ -53,7 +53,7 @@ def _tile(problem: Problem, batch_invariant: bool, target: Target) -> Plan:
     m = 512 if batch_invariant else problem.m
     if problem.widens:
         if m <= 32:
-            return Plan(16, 64, warps=2, stages=4) if m <= 16 else Plan(32, 64, warps=4, stages=4)
+            return Plan(16 if m <= 16 else 32, 64, warps=2, stages=4)
         is_large = m > 512 and problem.a_bytes < 4
         return Plan(128, 128, warps=8, stages=3) if is_large else Plan(64, 64, warps=4, stages=3)
     if m <= 32:

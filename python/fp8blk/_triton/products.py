@@ -64,7 +64,7 @@ def grouped_gemm(
 ) -> Tensor:
     m = len(a if a_rows is None else a_rows)
     out = a.new_empty((m, w.shape[1]), dtype=out_dtype)
-    routing = {"routing": "grouped", "routes": offsets, "expected_m": block_count(m, len(w))}
+    routing: dict[str, Any] = {"routing": "grouped", "routes": offsets, "expected_m": block_count(m, len(w))}
     multiply(a[None], _stack(a_scales), w, w_scales, out[None], a_rows=a_rows, **routing, **rest)
     return out
 

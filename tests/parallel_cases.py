@@ -232,7 +232,7 @@ def layouts(mesh):
 
 
 def cases_for(backend, device):
-    # These use torch's functional collectives, which crash on gloo with CUDA tensors.
+    # These use torch's functional collectives, whose all-gather crashes on gloo with CUDA tensors (2.11).
     functional = {"one_compiled_graph", "unquantized_layers_share_a_plan", "layouts"}
     return [name for name in CASES if (backend, device) != ("gloo", "cuda") or name not in functional]
 

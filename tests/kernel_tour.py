@@ -1,8 +1,7 @@
-"""Small calls that between them launch every kernel. As a script it makes them, for compute-sanitizer."""
+"""Small calls that between them launch every kernel. As a script it makes them, for memcheck."""
 
 import functools
 import itertools
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,6 +28,8 @@ def _padded_gemm(a, w, **others):
     """The grouped product behind the DeepGEMM drop-in."""
     n = w.shape[1]
     out = torch.empty_strided((len(a), n), (n, 1), dtype=torch.bfloat16, device=a.device)
+    if others["alignment"] is None:  # with an id for each row, padding rows are left as they are
+        out.zero_()
     raw("_padded_gemm_into")(out=out, a=a, w=w, zero_padding=True, expected_m=None, **others)
     return out
 
@@ -59,10 +60,18 @@ def _product(device, case, scale_dtype=torch.float32, x_dtype=torch.bfloat16):
     return tokens | {"w": w.codes, "w_scales": w.scales, "bias": bias, "block_size": case.block_size}
 
 
-def _example_stops(device):
-    def stop(op, m=5, **changes):
-        return Stop(f"{op} M {m} {changes}", op, functools.partial(_example, device, op, m, **changes))
+def _example_stop(device, op, m=5, **changes):
+    return Stop(f"{op} M {m} {changes}", op, functools.partial(_example, device, op, m, **changes))
 
+
+def _large_grid_stops(device):
+    for dtype, ids in [(torch.bfloat16, torch.int64), (torch.float16, torch.int32)]:
+        yield _example_stop(device, "quantize", 8200, dtype=dtype)
+        yield _example_stop(device, "moe", 1030, dtype=dtype, topk_ids=ids)
+
+
+def _example_stops(device):
+    stop = functools.partial(_example_stop, device)
     for op in KERNEL_OPS:
         yield stop(op)
         yield stop(op, 70, striding="misaligned")
@@ -96,7 +105,7 @@ def _block_stops(device):
     yield stop(torch.bfloat16, (20, 30), (7, 5))
 
 
-def _product_stops(device, planned_for):
+def _product_stops(device, cases):
     def stop(name, case, scale_dtype=torch.float32, x_dtype=torch.bfloat16, **settings):
         arguments = functools.partial(_product, device, case, scale_dtype, x_dtype)
         return Stop(f"{name}, {case}", case.op, arguments, {"num_sms": case.num_sms} | settings)
@@ -106,8 +115,7 @@ def _product_stops(device, planned_for):
 
     # The least work that shows each variant, and each thing that a plan can say besides.
     seen = set()
-    smallest = {path: cases[0] for path, cases in cases_by_path(planned_for).items()}
-    for path, case in sorted(smallest.items(), key=lambda item: item[1].m * item[1].n * item[1].k):
+    for path, case in sorted(cases.items(), key=lambda item: item[1].m * item[1].n * item[1].k):
         variant, _, manner = path.partition(", ")
         if not {variant, manner} <= seen:
             yield stop(path, case, torch.int32 if "widening" in path else torch.float32)
@@ -120,13 +128,23 @@ def _product_stops(device, planned_for):
         yield stop(f"MXFP8 {dtype}", Case("linear", 5, 72, 203, (1, 32), None), torch.int32, dtype)
 
 
-def stops(device, planned_for):
-    return [*_example_stops(device), *_block_stops(device), *_product_stops(device, planned_for)]
+def stops(device, planned_for, cases=None):
+    """`cases` has one for each path of the GEMM that is wanted; by default all are."""
+    cases = cases or {path: own[0] for path, own in cases_by_path(planned_for).items()}
+    return [
+        *_example_stops(device),
+        *_block_stops(device),
+        *_product_stops(device, cases),
+        *_large_grid_stops(device),
+    ]
 
 
-if __name__ == "__main__":
-    part, parts = map(int, sys.argv[1:] or (0, 1))  # `1 4` makes the second of every four calls
-    for stop in stops("cuda", torch.cuda.current_device())[part::parts]:
+def visit(stops):
+    for stop in stops:
         print(stop.name, flush=True)
         stop.run(**stop.arguments())
         torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    visit(stops("cuda", torch.cuda.current_device()))

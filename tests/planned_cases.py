@@ -14,7 +14,6 @@ from fp8blk._library import describe_plan
 
 H100 = -1
 _SURVEYED = 40_000
-_CASES_FOR_EACH_PATH = 3
 _BLOCK_SIZES = ((128, 128),) * 6 + ((1, 128), (1, 32), (32, 32), (64, 128), (128, 64), (1, -1), (-1, -1))
 _NUM_SMS = (None, None, None, 2, 4, 8, 24)  # with few SMs, small problems get the plans of large ones
 _LONGEST_RING = 16 * 128  # values of K that the most stages hold
@@ -55,14 +54,22 @@ def random_cases(count, seed):
         )
 
 
+def _size(case):
+    return (case.m + case.n) * case.k + case.m * case.n
+
+
+def _is_dull(case):
+    """Whether it would hide a wrong scale index, or a wrong second lap of the ring of stages."""
+    return case.n <= 128 or -1 in case.block_size, case.k <= _LONGEST_RING
+
+
 @functools.cache
 def cases_by_path(device):
-    """The smallest cases of each path; first those whose K goes round the ring of stages, if any do."""
+    """For each path, its two smallest cases among the least dull, and then its smallest of all."""
     found = collections.defaultdict(list)
     for case in random_cases(_SURVEYED, seed=0):
         found[path_of(case, device)].append(case)
-
-    def size(case):
-        return case.k <= _LONGEST_RING, (case.m + case.n) * case.k + case.m * case.n
-
-    return {path: sorted(found[path], key=size)[:_CASES_FOR_EACH_PATH] for path in sorted(found)}
+    return {
+        path: [*sorted(cases, key=lambda case: (_is_dull(case), _size(case)))[:2], min(cases, key=_size)]
+        for path, cases in sorted(found.items())
+    }

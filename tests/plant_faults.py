@@ -113,8 +113,8 @@ FAULTS = {
         _cuda(
             "dropped tail of a row",
             "quantize/strip_grid.cuh",
-            "i < min(count, kStrip)",
-            "i < min(count & ~1, kStrip)",
+            "i < min(count_, kStrip)",
+            "i < min(count_ & ~1, kStrip)",
             "test_properties.py::test_quantize",
         ),
         _cuda(

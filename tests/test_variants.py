@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import fp8blk
@@ -47,6 +47,7 @@ def test_the_planner_chooses_every_compiled_variant(kernel, words):
 def check_path(path, cases, device):
     exponents = "widening" in path
 
+    @seed(path)
     @settings(SEEDED, max_examples=3, phases=[Phase.generate])
     @given(st.data(), st.sampled_from(cases))
     def check(data, case):
@@ -99,7 +100,8 @@ def test_the_tour_launches_every_kernel():
     launched = {torch._C._demangle(event.name()) for event in profile.profiler.kineto_results.events()}
     compiled = compiled_kernels("sm_{}{}a".format(*torch.cuda.get_device_capability()))
     assert compiled
-    assert not sorted(set(map(torch._C._demangle, compiled)) - launched)
+    missed = sorted(set(map(torch._C._demangle, compiled)) - launched)
+    assert not missed, "\n".join(missed)
 
 
 @pytest.mark.gpu

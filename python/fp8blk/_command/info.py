@@ -1,5 +1,6 @@
 import argparse
 import platform
+import warnings
 from collections.abc import Iterator, Sequence
 from importlib.metadata import distributions
 
@@ -107,7 +108,9 @@ def _python_backend(op: str, shape: Sequence[int], block_size: tuple[int, int], 
         call["a"], call["out_dtype"] = like(m, k, dtype=torch.float8_e4m3fn), torch.bfloat16
         call["a_scales"] = like(*_scales.activation_shape((m, k), block_size[1], packed=False))
     try:
-        return f"the backend {choice.choose(options.backend, op, call, device)}"
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the line itself says "reference"
+            return f"the backend {choice.choose(options.backend, op, call, device)}"
     except Refusal as reason:
         return f"none: {reason}"
 

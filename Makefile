@@ -31,7 +31,7 @@ test-gpu: install
 	  or sys.exit("make test-gpu needs a GPU that torch sees, and a build with nvcc")'
 	"$(BIN)/pytest" -m gpu $(PYTEST_ARGS)
 	$(SANITIZE) --tool memcheck "$(BIN)/python" tests/kernel_tour.py
-	$(SANITIZE) --tool racecheck "$(BIN)/python" tests/kernel_tour.py
+	"$(BIN)/python" tests/racecheck.py
 
 # The plugins, in the released vLLM and SGLang.
 test-hosts: wheel build/hosts/ready

@@ -142,6 +142,17 @@ def test_listed_runs(block_size, dtype, count):
     assert_runs(product.out, a.values, w.values, runs[:count])
 
 
+@pytest.mark.parametrize(
+    ("rows", "listed_runs"), [([0, 2, 2, 5], 0), ([2, 0, 2, 1, 2, 5, 3], 2)], ids=["offsets", "listed"]
+)
+def test_scales_of_idle_experts_are_not_copied(rows, listed_runs):
+    a, w = random_pair((5, 256), (4, 130, 256), "cpu", (1, 32), (torch.float32, torch.uint8))
+    product = Product(a, w, (1, 32), 2, "grouped", rows, listed_runs=listed_runs)
+    assert_runs(product.out, a.values, w.values, [(0, 2, 1), (2, 5, 3)])
+    (copies,) = (copy.view(torch.float32).view(4, -1) for copy in product.scale_copies)
+    assert copies[::2].isnan().all() and copies[1::2].isfinite().all()
+
+
 @pytest.mark.parametrize("expected_m", [8, 100])
 @pytest.mark.parametrize(
     "block_size",

@@ -50,7 +50,7 @@ class GroupTable {
     constexpr int64_t kMostCtas = 4096, kLeastInRow = 8;
     const int64_t words = tokens_.scales.words_to_copy(expected_m) + weights_.scales.words_to_copy(shape_.n);
     if (words == 0) return dim3(ceil_div(most_groups(), kThreads));
-    const int64_t rows = least<int64_t>(shape_.batches, kMostCtas / kLeastInRow);
+    const int64_t rows = least<int64_t>(least(most_groups(), shape_.batches), kMostCtas / kLeastInRow);
     return dim3(least(ceil_div(words, kThreads), kMostCtas / rows), rows);
   }
 
@@ -66,10 +66,15 @@ class GroupTable {
       const int64_t words = scales.words_to_copy(span.rows);
       for (int64_t word = first; word < words; word += step) scales.copy_word(span, word, load);
     };
-    for (int group = cta.y; group < groups; group += grid.y) copy(tokens_.scales, tokens_of(group));
-    for (int weight = cta.y; weight < shape_.batches; weight += grid.y) {
-      if (shape_.listed_runs > 0 || tokens_of(weight).rows > 0) copy(weights_.scales, rows_of_weight(weight));
+    // Groups may share a weight, and then write the same words. Many runs would do that too often.
+    const bool by_group = most_groups() <= shape_.batches;
+    for (int group = cta.y; group < groups; group += grid.y) {
+      const Span tokens = tokens_of(group);
+      copy(tokens_.scales, tokens);
+      if (by_group && tokens.rows > 0) copy(weights_.scales, rows_of_weight(routes_.weight_of(group)));
     }
+    for (int weight = cta.y; !by_group && weight < shape_.batches; weight += grid.y)
+      copy(weights_.scales, rows_of_weight(weight));
   }
 
  private:
@@ -80,7 +85,9 @@ class GroupTable {
 
   FP8BLK_HOST_DEVICE bool is_grouped() const { return shape_.routing == Routing::kGrouped; }
 
-  int most_groups() const { return shape_.listed_runs > 0 ? shape_.listed_runs : shape_.batches; }
+  FP8BLK_HOST_DEVICE int most_groups() const {
+    return shape_.listed_runs > 0 ? shape_.listed_runs : shape_.batches;
+  }
 
   ScaledMatrices token_matrices() const {
     const int batches = is_grouped() ? 1 : shape_.batches, spans = is_grouped() ? most_groups() : 1;

@@ -269,5 +269,5 @@ def test_num_sms(backend, num_sms):
 @pytest.mark.gpu
 @pytest.mark.parametrize("block_size", [(1, 16), (128, 48), (1, 200)], ids=str)
 def test_cuda_says_which_block_sizes_it_takes(block_size):
-    with pytest.raises(RuntimeError, match=r"fp8blk\.gemm: block_size.*32"):
+    with fp8blk.config(backend="native"), pytest.raises(RuntimeError, match=r"fp8blk\.gemm: block_size.*32"):
         check(4, 128, 256, "cuda", block_size)

@@ -143,11 +143,32 @@ def test_block_sizes(device, block_size):
 def test_whole_rows_as_groups(device, block_size):
     for scale_dtype in SCALE_DTYPES:
         layer = Layer(device, inner=192, block_size=block_size, scale_dtype=scale_dtype)
-        if device == "cpu":
-            layer.check()
-        else:
-            with pytest.raises(RuntimeError, match=r"fp8blk\.moe: block_size\[1\] is -1"):
+        layer.check()
+        if device == "cuda":
+            refused = pytest.raises(RuntimeError, match=r"fp8blk\.moe: block_size\[1\] is -1")
+            with fp8blk.config(backend="native"), refused:
                 layer.run()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_input", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "inner"), [(301, 256, 128), (1500, 1216, 384), (4099, 512, 1024)]
+)
+def test_many_rows_give_the_bits_of_few(tokens, hidden, inner, dtype, on_input):
+    """With many rows an expert, the first product activates and quantizes its own result."""
+    layer = Layer("cuda", tokens, hidden=hidden, inner=inner, dtype=dtype)
+    layer.ids[::7, 0], layer.ids[layer.ids == 2] = -1, 6
+    layer.check(on_input=on_input)
+    layer.x[5, 3] = math.nan
+    whole = layer.run(apply_router_weight_on_input=on_input)
+    pieces = [
+        fp8blk.moe(x, *layer.w13[:2], *layer.w2[:2], ids, weights, apply_router_weight_on_input=on_input)
+        for x, ids, weights in zip(*(t.split(60) for t in (layer.x, layer.ids, layer.weights)), strict=True)
+    ]
+    assert whole.isnan().any(1).nonzero().flatten().tolist() == [5]
+    assert_same_bits(whole.nan_to_num(), torch.cat(pieces).nan_to_num())
 
 
 @pytest.mark.parametrize("striding", STRIDINGS)

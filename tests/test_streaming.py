@@ -20,7 +20,7 @@ def streamed():
         pytest.skip("only sm90 has the streaming quantizer")
     shapes = [shape for shape in SHAPES if "beside" in describe_plan(*shape, (128, 128), True, device)]
     assert len(shapes) >= 3, "the planner no longer streams these; choose shapes that it does"
-    return [(m, k, random_operand(n, k, device="cuda")[:2]) for m, n, k in shapes]
+    return [(m, k, random_operand(n, k, device="cuda", block_size=(128, 128))[:2]) for m, n, k in shapes]
 
 
 def in_two_steps(x, w, scale_format="fp32"):

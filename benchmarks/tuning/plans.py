@@ -79,8 +79,10 @@ def problems(seed: int) -> Iterator[Problem]:
         for m in (4, 40, 128, 1024):
             yield from (Problem(0, 1, m, n, k, 1, block_k) for block_k in (128, 32))
     for batches, n, k in EXPERTS:
-        for m in (2, 8, 16, 32, 64, 128, 256):
-            yield Problem(chooser.choice((1, 2)), batches, m, n, k)
+        for m in (2, 8, 16, 32, 64, 128, 256, 1024):
+            routing = chooser.choice((1, 2))
+            if batches * m <= 1 << 15:  # what the sweep has memory for
+                yield Problem(routing if m < 1024 else 2, batches, m, n, k)
 
 
 def lines(problem: Problem, most: int, slack: float) -> Iterator[str]:

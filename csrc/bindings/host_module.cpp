@@ -72,8 +72,8 @@ PYBIND11_MODULE(fp8blk_host, module) {
   py::class_<PlanRequest>(module, "Request")
       .def(py::init([](int m, int n, int k, int batches, Routing routing, std::optional<int> expected_m,
                        std::array<int, 2> block, bool can_quantize, bool batch_invariant, int num_sms,
-                       int listed_runs) {
-             return PlanRequest{{m, n, k, batches, block[0], block[1], routing, listed_runs},
+                       int listed_runs, bool gated) {
+             return PlanRequest{{m, n, k, batches, block[0], block[1], routing, listed_runs, gated},
                                 batches,
                                 expected_m.value_or(m),
                                 can_quantize,
@@ -82,7 +82,7 @@ PYBIND11_MODULE(fp8blk_host, module) {
            }),
            "m"_a, "n"_a, "k"_a, "batches"_a = 1, "routing"_a = Routing::kDense, "expected_m"_a = py::none(),
            "block_size"_a = std::array{128, 128}, "can_quantize"_a = false, "batch_invariant"_a = false,
-           "num_sms"_a = 0, "listed_runs"_a = 0)
+           "num_sms"_a = 0, "listed_runs"_a = 0, "gated"_a = false)
       .def("candidates", [](const PlanRequest& request) { return candidate_plans(request, kH100Capacity); })
       .def("choose", [](const PlanRequest& request) { return choose_plan(request, kH100Capacity); })
       .def("estimate", [](const PlanRequest& request,

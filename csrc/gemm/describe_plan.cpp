@@ -10,6 +10,7 @@ std::string describe(const Plan& plan) {
   text << "sm90 variant " << plan.variant << ": tiles of " << variant.tokens << " tokens x "
        << variant.weights << " weights";
   if (variant.swapped()) text << ", operands swapped";
+  if (variant.gated()) text << ", gated";
   if (variant.quantizes()) text << ", quantizing inside";
   if (plan.quantizer_sms > 0) text << ", beside a quantizer on " << plan.quantizer_sms << " SMs";
   if (plan.splits > 1) text << ", K split in " << plan.splits;

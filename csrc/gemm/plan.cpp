@@ -17,6 +17,7 @@ bool has_plain_tokens(const PlanRequest& request) {
 
 bool serves(const Variant& variant, const PlanRequest& request) {
   const GemmShape& shape = request.shape;
+  if (variant.gated() != shape.gated) return false;
   const bool fine_groups = shape.block_k % kBlockK != 0 && shape.block_k < shape.k;
   const bool any_tile = shape.block_n >= shape.n || shape.scales_columns();
   if (variant.kind == Kind::kRowScales && (shape.block_n % kSlabRows == 0 || any_tile)) return false;
@@ -64,6 +65,7 @@ bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, 
                         plan.clusters * plan.cluster_size());
   plan.prefetch_blocks =
       plan.stream_weights ? ceil_div(kPrefetchBytes, readers * variant.weights * kBlockK) : plan.stages;
+  if (shape.gated) plan.prefetch_blocks = 0;
   return true;
 }
 
@@ -108,7 +110,8 @@ std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& ca
       consider({.variant = index, .splits = splits});
     }
     // An expert's last rows keep both CTAs busy, however few they are.
-    const bool two_down = request.expected_m > variant.tokens * (shape.routing == Routing::kDense ? 1 : 4);
+    const bool two_down =
+        !shape.gated && request.expected_m > variant.tokens * (shape.routing == Routing::kDense ? 1 : 4);
     const bool two_across = shape.n > variant.weights && variant.tokens >= 64;
     if (two_down) consider({.variant = index, .cluster_rows = 2});
     if (two_across) consider({.variant = index, .cluster_columns = 2});

@@ -14,12 +14,15 @@ constexpr int kMaxStages = 16;
 constexpr int kTileSlots = 4;  // tiles that the scheduler may run ahead
 constexpr int kChunkSlots = 3;
 constexpr int kControlBytes = 1024;  // barriers and tile slots; keeps the stages aligned for the swizzle
+constexpr int kGatedPitch =
+    kBlockK + 16;  // of staged codes; the padding keeps a warp's stores in different banks
 constexpr int kWholeSmBytes = 227 * 1024;
 constexpr int kHalfSmBytes = 112 * 1024;  // two such CTAs and a quantizer's fit an SM
 
 // What a variant is for.
 enum class Kind {
   kWide,        // tokens fill wgmma's 64-row side
+  kGated,       // the same, against 128 rows of a gate and their 128 of up
   kSwapped,     // weights do, and the tokens can be few; so in all the kinds below
   kQuantizing,  // takes bf16 or fp16 tokens
   kRowScales,   // every weight row may have its own scale
@@ -33,11 +36,12 @@ struct Variant {
   int buffers;  // partial sums that a warpgroup holds; with two, one is promoted under the other's wgmma
   int math_registers, feed_registers;
 
-  constexpr bool swapped() const { return kind != Kind::kWide; }
+  constexpr bool swapped() const { return kind >= Kind::kSwapped; }
+  constexpr bool gated() const { return kind == Kind::kGated; }
   constexpr bool quantizes() const { return kind == Kind::kQuantizing; }
   constexpr int parts() const { return kind == Kind::kFineGroups ? 4 : 1; }  // promotions in a K block
   constexpr int mma_rows() const { return swapped() ? weights : tokens; }
-  constexpr int mma_columns() const { return swapped() ? tokens : weights; }
+  constexpr int mma_columns() const { return swapped() ? tokens : gated() ? weights / 2 : weights; }
   constexpr int feed_groups() const { return quantizes() ? 2 : 1; }
   constexpr int threads() const { return 128 * (math_groups + feed_groups()); }
   constexpr int launch_registers() const {
@@ -59,7 +63,7 @@ struct Variant {
   }
   constexpr int token_bytes() const { return tokens * kBlockK * (quantizes() ? 2 : 1); }
   constexpr int code_bytes() const { return token_bytes() + weights * kBlockK; }
-  constexpr int staging_bytes() const { return tokens * weights * 2; }
+  constexpr int staging_bytes() const { return tokens * (gated() ? kGatedPitch : weights * 2); }
 };
 
 // clang-format off
@@ -93,6 +97,7 @@ constexpr Variant kVariants[] = {
     {Kind::kWide,       128, 192, 2, 1, 224,  56},
     {Kind::kWide,       256, 112, 2, 1, 224,  56},
     {Kind::kWide,       256, 128, 2, 1, 224,  56},
+    {Kind::kGated,      128, 256, 2, 1, 224,  56},
 };
 // clang-format on
 

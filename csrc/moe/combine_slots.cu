@@ -6,8 +6,10 @@
 namespace fp8blk {
 namespace {
 
+constexpr int kThreads = 128;
+
 template <Element kElement>
-__global__ void __launch_bounds__(256, 2)
+__global__ void __launch_bounds__(kThreads, 4)
     combine_slots(const __grid_constant__ Slots slots, const __grid_constant__ CombineParams params,
                   int slots_in_row) {
   constexpr int kBatch = 16 / bytes_of(kElement);  // slots whose loads overlap
@@ -15,6 +17,8 @@ __global__ void __launch_bounds__(256, 2)
   const int64_t out_rows = slots.tokens * slots.top_k / slots_in_row;
   for_each_element(1, out_rows, ceil_div(params.columns, kStrip), [&](int64_t, int out_row, int strip) {
     const int column = strip * kStrip, count = params.columns - column;
+    const int token = params.sum ? out_row : out_row / slots.top_k,
+              first_choice = params.sum ? 0 : out_row % slots.top_k;
     Strip total = {};
     for (int first = 0; first < slots_in_row; first += kBatch) {
       int rows[kBatch];
@@ -22,8 +26,9 @@ __global__ void __launch_bounds__(256, 2)
       RawStrip<kElement> products[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const unsigned slot = out_row * slots_in_row + min(first + i, slots_in_row - 1);
-        const char* weight = slots.weights.at(0, slot / slots.top_k, slot % slots.top_k);
+        const int choice = first_choice + min(first + i, slots_in_row - 1),
+                  slot = token * slots.top_k + choice;
+        const char* weight = slots.weights.at(0, token, choice);
         rows[i] = __ldcg(slots.rows + slot);
         weights[i] = params.apply_weights ? load_float</*kPastL1=*/true>(weight, slots.weights.element) : 1;
       }
@@ -56,8 +61,8 @@ void launch_combine_slots(const Slots& slots, const CombineParams& params, cudaS
   const int64_t strips =
       int64_t{slots.tokens * slots.top_k / slots_in_row} * ceil_div(params.columns, kStrip);
   with_float_type(params.out.element, [&](auto element) {
-    launch(combine_slots<decltype(element)::value>, shape_for_elements(strips), stream, slots, params,
-           slots_in_row);
+    launch(combine_slots<decltype(element)::value>, {dim3(blocks_for(strips, kThreads)), kThreads}, stream,
+           slots, params, slots_in_row);
   });
 }
 

@@ -14,14 +14,12 @@ struct Slots {
   int* rows;          // each slot's row, or -1 when its id names no expert
 };
 
-// An expert's rows start at a multiple of this, where TMA can load their scales.
-constexpr int kRunAlignment = 4;
-
 // Where the sort puts the rows.
 struct Runs {
   int* list;           // as GemmShape::listed_runs has it, for the experts that have slots
   int* used_rows;      // up to the last run's end, gaps included
   float* row_weights;  // optional: each row's routing weight
+  int alignment;       // of each run's first row
 };
 
 // Writes slots.rows and the runs. The order within an expert varies from call to call, which changes no

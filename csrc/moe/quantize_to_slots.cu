@@ -1,4 +1,5 @@
 #include "moe/moe.h"
+#include "quantize/encode_short.cuh"
 #include "quantize/strip_grid.cuh"
 
 namespace fp8blk {
@@ -6,13 +7,14 @@ namespace {
 
 constexpr int kBatch = 8;  // rows that a thread looks up at once
 
-template <Element kElement>
+template <Element kElement, bool kShort>
 __global__ void __launch_bounds__(kStripThreads, 4)
     quantize_to_slots(const __grid_constant__ Slots slots, const __grid_constant__ QuantizeParams params,
                       int strips) {
   const auto rows_of = [&](int64_t) { return params.shape.rows; };
-  for_each_strip<false>(1, strips, rows_of, [&](const StripPlace& place) {
-    const StripSource<kElement> source(params.x, place, params.shape.columns);
+  for_each_strip<kShort>(1, strips, rows_of, [&](const StripPlace& place) {
+    const StripSource<kElement, kShort> source(params.x, place, params.shape.columns);
+    const StripTarget first_row(params, {0, 0, place.column, place.in_matrix});
     wait_for_previous_kernel();
     let_next_kernel_start();
     const RawStrip<kElement> raw = source.load();
@@ -24,12 +26,19 @@ __global__ void __launch_bounds__(kStripThreads, 4)
             place.in_matrix && first + i < slots.top_k ? slots.rows[place.row * slots.top_k + first + i] : -1;
     };
     look_up(0);
-    Strip values;
-    raw.widen(values);
-    const QuantizedStrip strip = quantize_strip(params, values);
+    QuantizedStrip strip;
+    if constexpr (kShort) {
+      strip = quantize_short_strip(raw, params.format);
+    } else {
+      Strip values;
+      raw.widen(values);
+      strip = quantize_strip(params, values);
+    }
     for (int first = 0; first < slots.top_k; look_up(first += kBatch)) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) store_strip(params, {0, rows[i], place.column, rows[i] >= 0}, strip);
+      for (int i = 0; i < kBatch; ++i) {
+        if (rows[i] >= 0) first_row.below(params, rows[i]).template store<kShort>(params, strip);
+      }
     }
   });
 }
@@ -38,8 +47,11 @@ __global__ void __launch_bounds__(kStripThreads, 4)
 
 void launch_quantize_to_slots(const Slots& slots, const QuantizeParams& params, cudaStream_t stream) {
   with_float_type(params.x.element, [&](auto element) {
-    launch(quantize_to_slots<decltype(element)::value>, strip_launch_shape(params), stream, slots, params,
-           strips_in_row(params));
+    constexpr Element kElement = decltype(element)::value;
+    constexpr bool kMayBeShort = kElement != Element::kFloat32;
+    launch(suits_short_encoder(params) ? quantize_to_slots<kElement, kMayBeShort>
+                                       : quantize_to_slots<kElement, false>,
+           strip_launch_shape(params), stream, slots, params, strips_in_row(params));
   });
 }
 

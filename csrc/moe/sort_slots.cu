@@ -34,7 +34,8 @@ __device__ __forceinline__ void for_each_slot(const Slots& slots, F f) {
 }
 
 template <class Id, int kThreads>
-__global__ void __launch_bounds__(kThreads, 1) sort_slots(const __grid_constant__ Slots slots, const Runs runs) {
+__global__ void __launch_bounds__(kThreads, 1)
+    sort_slots(const __grid_constant__ Slots slots, const Runs runs) {
   using Scan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scan_storage;
   extern __shared__ int counters[];  // each expert's slots, and later its next free row
@@ -52,7 +53,7 @@ __global__ void __launch_bounds__(kThreads, 1) sort_slots(const __grid_constant_
   for (int first = 0; first < slots.experts; first += kThreads) {
     const int expert = first + threadIdx.x, count = expert < slots.experts ? counters[expert] : 0;
     int64_t own, total;
-    Scan(scan_storage).ExclusiveSum(int64_t{count > 0} << 32 | round_up(count, kRunAlignment), own, total);
+    Scan(scan_storage).ExclusiveSum(int64_t{count > 0} << 32 | round_up(count, runs.alignment), own, total);
     if (count > 0) {
       int* run = runs.list + 1 + 3 * ((before + own) >> 32);
       const int begin = counters[expert] = int(before + own);

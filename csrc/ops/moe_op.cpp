@@ -1,5 +1,5 @@
 // A mixture-of-experts layer in six launches: sort, quantize, multiply, activate and quantize, multiply,
-// combine.
+// combine. With many rows the first product also activates and quantizes.
 #include "moe/moe.h"
 #include "ops/boxing.h"
 #include "ops/product.h"
@@ -13,7 +13,7 @@ T* temporary_array(Call& call, int64_t count) {
   return reinterpret_cast<T*>(call.temporary(1, count, Element::kInt32).data);
 }
 
-// Allocates a product's operand and result, and says how to quantize `x` into that operand.
+// Allocates a product's operand, and says how to quantize `x` into that operand.
 QuantizeParams prepare(Call& call, Product& product, const Runs& runs, int slots, const View& x,
                        int64_t x_rows) {
   GemmParams& params = product.params;
@@ -21,7 +21,6 @@ QuantizeParams prepare(Call& call, Product& product, const Runs& runs, int slots
   const BlockShape blocks{1, x_rows, shape.k, 1, shape.block_k};
   params.a = call.temporary(shape.m, shape.k, Element::kCode);
   params.a_scales = call.temporary_scales(shape.m, blocks.groups());
-  params.out = call.temporary(shape.m, shape.n, x.element, /*dense=*/true);
   params.rows = {reinterpret_cast<char*>(runs.list), 0, 0, sizeof(int), Element::kInt32};
   params.rows_are_settled = true;
   shape.listed_runs = least(shape.batches, slots);
@@ -51,8 +50,9 @@ Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_sca
 
   const int slot_count = dimension(topk_ids.numel(), "T * top_k");
   const int most_runs = least<int64_t>(w13.size(0), slot_count);
-  const int rows = dimension(round_up(slot_count + int64_t{most_runs} * (kRunAlignment - 1), kRunAlignment),
-                             "T * top_k, with three rows for each expert,");
+  // TMA can load the scales of rows that start at a multiple of 4, which is worth the gaps for long runs.
+  const int alignment = slot_count >= 16 * int64_t{most_runs} && slot_count < 1 << 29 ? 4 : 1;
+  const int rows = round_up(slot_count + most_runs * (alignment - 1), alignment);
   Product up(call, Routing::kGrouped, rows, w13, w13_scales, block, options);
   Product down(call, Routing::kGrouped, rows, w2, w2_scales, block, options);
   Tensor out = combine ? call.empty(x.sizes(), x.element())
@@ -67,17 +67,28 @@ Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_sca
   const Slots slots{int(x.size(0)),      int(topk_ids.size(1)),   int(w13.size(0)),
                     call.view(topk_ids), call.view(topk_weights), temporary_array<int>(call, slot_count)};
   int* list = temporary_array<int>(call, 3 * most_runs + 2);
-  const Runs runs{list + 1, list, weight_on_input ? temporary_array<float>(call, rows) : nullptr};
+  const Runs runs{list + 1, list, weight_on_input ? temporary_array<float>(call, rows) : nullptr, alignment};
   const QuantizeParams tokens = prepare(call, up, runs, slot_count, call.view(x), slots.tokens);
-  const QuantizeParams hidden = prepare(call, down, runs, slot_count, up.params.out, rows);
-  const View live_rows{reinterpret_cast<char*>(runs.used_rows), 0, 0, 0, Element::kInt32};
+  const auto result_of = [&](const Product& product) {
+    return call.temporary(rows, product.params.shape.n, x.element(), /*dense=*/true);
+  };
+  const bool gated = activation == "silu" && up.take_gate(x.element());
+  const View gate_and_up = gated ? View{} : result_of(up);
+  const QuantizeParams hidden = prepare(call, down, runs, slot_count, gate_and_up, rows);
+  up.params.out = gated ? hidden.codes : gate_and_up, down.params.out = result_of(down);
+  up.params.gate.scales = hidden.scales, up.params.gate.row_factors = runs.row_weights;
 
   launch_sort_slots(slots, runs, stream);
   launch_quantize_to_slots(slots, tokens, stream);
   up.run();
-  launch_gated_quantize(
-      {hidden, activation == "silu" ? Activation::kSilu : Activation::kGelu, live_rows, runs.row_weights},
-      stream);
+  if (!gated) {
+    launch_gated_quantize({hidden,
+                           activation == "silu" ? Activation::kSilu : Activation::kGelu,
+                           {},
+                           runs.used_rows,
+                           runs.row_weights},
+                          stream);
+  }
   down.run();
   launch_combine_slots(slots,
                        {down.params.out, call.view(out, 2), down.params.shape.n, float(routed_scaling_factor),

@@ -117,6 +117,15 @@ bool Product::quantizes(const View& x) {
   return sm90::kVariants[chosen.variant].quantizes() || chosen.quantizer_sms > 0;
 }
 
+bool Product::take_gate(Element x) {
+  constexpr int kLeastRows = 96;  // the one gated variant has tiles of 128
+  GemmShape& shape = params.shape;
+  params.gate.rounded_to = x;
+  return shape.gated = call_.architecture() == 90 && bytes_of(x) == 2 && expected_m_ >= kLeastRows &&
+                       shape.block_k == kBlockK && shape.block_n % kBlockK == 0 &&
+                       shape.n % (2 * kBlockK) == 0;
+}
+
 void Product::run() {
   const GemmShape& shape = params.shape;
   const int batches = shape.routing == Routing::kGrouped ? 1 : shape.batches;

@@ -32,6 +32,10 @@ class Product {
   // Either way `run` then takes the plan that was chosen with the quantizer in mind.
   bool quantizes(const View& x);
 
+  // Makes this grouped product quantize SiLU(gate) * up of its result, and store only that, if it has the
+  // rows to gain from it. `x` is the type that the result would have had.
+  bool take_gate(Element x);
+
   void run();
 
  private:

@@ -1,4 +1,5 @@
 // activation(gate) * up, quantized without a trip through memory.
+#include "quantize/activation.cuh"
 #include "quantize/strip_grid.cuh"
 
 namespace fp8blk {
@@ -7,15 +8,6 @@ namespace {
 // With live counts the grid is sized for the GPU, not for the capacity, and loops.
 constexpr unsigned kCtasForLiveRows = 2048, kLeastCtasForBatch = 32;
 
-template <Activation kActivation>
-__device__ __forceinline__ float activate(float gate) {
-  if constexpr (kActivation == Activation::kGelu) return 0.5f * gate * (1 + erff(gate * 0.70710678f));
-  float decay, sigmoid;  // the flushing forms need no range fix-ups, and lose nothing that a code could hold
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(gate * -1.44269504f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + decay));
-  return gate * sigmoid;
-}
-
 // The regular kernel takes neither live counts nor row factors.
 template <Element kElement, Activation kActivation, bool kRegular>
 __global__ void __launch_bounds__(kStripThreads, kRegular&& kElement != Element::kFloat32 ? 6 : 4)
@@ -23,6 +15,7 @@ __global__ void __launch_bounds__(kStripThreads, kRegular&& kElement != Element:
   const QuantizeParams& params = gated.quantize;
   const int columns = params.shape.columns;
   const auto rows_of = [&](int64_t batch) {
+    if (gated.settled_rows != nullptr) return int64_t{__ldcg(gated.settled_rows)};
     if (kRegular || gated.live_rows.data == nullptr) return params.shape.rows;
     begin_quantizing(params);
     return clamped<int64_t>(*reinterpret_cast<const int*>(gated.live_rows.at(0, 0, batch)), 0,
@@ -31,7 +24,9 @@ __global__ void __launch_bounds__(kStripThreads, kRegular&& kElement != Element:
   for_each_strip<kRegular>(params.shape.batches, strips, rows_of, [&](const StripPlace& place) {
     const StripSource<kElement, kRegular> gate_source(params.x, place, columns),
         up_source(params.x, place, columns, columns);
+    const StripTarget target(params, place);
     begin_quantizing(params);
+    if (__all_sync(~0u, !place.in_matrix)) return;
     const auto raw_gate = gate_source.load(), raw_up = up_source.load();
     Strip gate, up;
     raw_gate.widen(gate), raw_up.widen(up);
@@ -42,7 +37,7 @@ __global__ void __launch_bounds__(kStripThreads, kRegular&& kElement != Element:
     }
 #pragma unroll
     for (int i = 0; i < kStrip; ++i) gate[i] = activate<kActivation>(gate[i]) * up[i];
-    store_strip<kRegular>(params, place, quantize_strip<kRegular>(params, gate));
+    target.store<kRegular>(params, quantize_strip<kRegular>(params, gate));
   });
 }
 

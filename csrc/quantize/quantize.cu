@@ -274,7 +274,7 @@ void launch_quantize(const QuantizeParams& params, cudaStream_t stream) {
       const LaunchShape grid = strip_launch_shape(params);
       auto kernel = is_regular(params) ? quantize_strips<kElement, true> : quantize_strips<kElement, false>;
       if constexpr (kElement != Element::kFloat32) {
-        if (is_regular(params) && shape.block_columns == kBlockK && params.eps == kDefaultEps)
+        if (suits_short_encoder(params))
           kernel = grid.is_small() ? quantize_short_strips<kElement, true>
                                    : quantize_short_strips<kElement, false>;
       }

@@ -49,6 +49,7 @@ struct GatedParams {
   QuantizeParams quantize;
   Activation activation = Activation::kSilu;
   View live_rows;                      // optional: an int32 for each batch
+  const int* settled_rows = nullptr;   // or one count that is final before the kernel can start
   const float* row_factors = nullptr;  // optional: multiply each row of x first
 };
 

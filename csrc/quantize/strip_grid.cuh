@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "gemm/params.h"
 #include "quantize/encode.cuh"
 #include "quantize/quantize.h"
 
@@ -24,6 +25,11 @@ inline bool is_regular(const QuantizeParams& params) {
   return shape.columns % kStrip == 0 && params.x.has_aligned_rows(bytes_of(params.x.element)) &&
          params.codes.has_aligned_rows(1) && shape.batches <= kMaxGridRows &&
          shape.rows * strips_in_row(params) < INT32_MAX && params.eps >= 0x1p-50f;
+}
+
+inline bool suits_short_encoder(const QuantizeParams& params) {
+  return is_regular(params) && bytes_of(params.x.element) == 2 && params.shape.block_columns == kBlockK &&
+         params.eps == kDefaultEps;
 }
 
 __device__ __forceinline__ void begin_quantizing(const QuantizeParams& params) {
@@ -77,6 +83,12 @@ class StripTarget {
     has_scale_ = place.in_matrix && (place.column & (group_size - 1)) == 0;
     asm volatile("" : "+l"(codes_), "+l"(scale_));
     __builtin_assume(__isGlobal(codes_) && __isGlobal(scale_));
+  }
+
+  __device__ __forceinline__ StripTarget below(const QuantizeParams& params, unsigned rows) const {
+    StripTarget target = *this;
+    target.codes_ += rows * params.codes.row_stride, target.scale_ += rows * params.scales.row_stride;
+    return target;
   }
 
   template <bool kRegular = true>

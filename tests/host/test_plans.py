@@ -62,7 +62,11 @@ def test_every_request_has_a_candidate(cases):
 
 
 def test_every_variant_is_a_candidate_somewhere(plans):
-    assert {plan.variant for _, plan, _ in plans} == set(range(len(host.variants)))
+    gated = host.Request(4096, 1536, 2048, 8, GROUPED, 512, gated=True).candidates()
+    assert {(plan.splits, plan.cluster_rows) for plan in gated} == {(1, 1)}
+    assert {plan.variant for _, plan, _ in plans} | {plan.variant for plan in gated} == set(
+        range(len(host.variants))
+    )
 
 
 def test_plans_fit_shared_memory(plans):

@@ -57,12 +57,12 @@ void describe_operands(Arguments& args) {
     return Boxes{last_row, whole * row_bytes, last * row_bytes};
   };
 
-  args.w_boxes =
-      describe(args.w_maps, params.w, shape.n, shape.batches, variant.weights / plan.cluster_rows, true);
+  args.w_boxes = describe(args.w_maps, params.w, shape.n, shape.batches,
+                          variant.weights / (variant.gated() ? 2 : plan.cluster_rows), true);
   args.a_boxes = describe(args.a_maps, params.a, shape.m, token_batches,
                           variant.tokens / plan.cluster_columns, shape.routing != Routing::kGrouped);
-  args.has_out_map =
-      !variant.swapped() && plan.splits == 1 && params.out.element != Element::kFloat32 && shape.n % 8 == 0;
+  args.has_out_map = variant.kind == Kind::kWide && plan.splits == 1 &&
+                     params.out.element != Element::kFloat32 && shape.n % 8 == 0;
   if (args.has_out_map) {
     args.out_box_rows = shape.routing == Routing::kDense ? least(variant.tokens, shape.m) : 16;
     const bool swizzled = variant.weights % 64 == 0;

@@ -23,6 +23,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "gemm/sm90/gated_epilogue.cuh"
 #include "gemm/sm90/load_codes.cuh"
 #include "gemm/sm90/load_scales.cuh"
 #include "gemm/sm90/mainloop.cuh"
@@ -88,7 +89,9 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Clust
       if (args.scales_columns) columns.scales = shared.column_scales(slot.index);
       if (args.params.bias.data != nullptr) columns.bias = shared.bias(slot.index);
     }
-    if (args.plan.splits > 1) {
+    if constexpr (T::kGated) {
+      store_gated_tile<T>(args, Tile(tile), sum, recomputed_from(warp));
+    } else if (args.plan.splits > 1) {
       reduce_and_store_tile<T>(args, Tile(tile), sum, columns, recomputed_from(warp), role.split_rank);
     } else {
       if (args.layout.staging == 0) sync_math_warps<T>();  // all must be done with the stages

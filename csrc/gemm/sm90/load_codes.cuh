@@ -49,12 +49,13 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const Cluster
     const CodeLoader<kSharedTokens> tokens{token_box(args, tile.row + token_share),
                                            shared.tokens(0) + token_share * kBlockK, token_batch(args, tile),
                                            uint16_t((kSharedWeights ? 0b101 : 0b11) << down), kKeepInL2};
-    const CodeLoader<kSharedWeights> weights{weight_box(args, tile.column + weight_share),
+    const CodeLoader<kSharedWeights> weights{weight_box(args, weight_row<T>(args, tile, weight_share)),
                                              shared.weights(0) + weight_share * kBlockK, tile.batch,
                                              uint16_t(0b11 << 2 * across), args.weight_hint};
     int token_bytes = tokens.box.bytes, weight_bytes = weights.box.bytes;
     if (kSharedTokens) token_bytes += token_box(args, tile.row + T::kTokens / 2 - token_share).bytes;
-    if (kSharedWeights) weight_bytes += weight_box(args, tile.column + T::kWeights / 2 - weight_share).bytes;
+    const Box other_weights = weight_box(args, weight_row<T>(args, tile, T::kWeights / 2 - weight_share));
+    if (kSharedWeights || T::kGated) weight_bytes += other_weights.bytes;
     wait_for_inputs(args);
 #pragma unroll 1
     while (block < role.blocks.end) {
@@ -71,6 +72,11 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const Cluster
         weights.load(stage.index * T::kCodeBytes, full, block * kBlockK);
         tokens.load(stage.index * T::kCodeBytes, T::kQuantizes ? control.tokens_full[stage.index] : full,
                     block * kBlockK);
+        if constexpr (T::kGated) {
+          load_box(*other_weights.map, full, args.weight_hint,
+                   shared.weights(stage.index) + T::kWeights / 2 * kBlockK, block * kBlockK,
+                   other_weights.row, tile.batch);
+        }
         expect_codes<T>(stage.index, token_bytes, weight_bytes);
       }
     }
@@ -92,7 +98,7 @@ __device__ __forceinline__ void load_codes(const Arguments& args, const ClusterR
   meet_cluster(args);
   if (!cute::elect_one_sync()) return;
   const bool shared_tokens = T::kTokens >= 64 && args.plan.cluster_columns > 1;
-  const bool shared_weights = args.plan.cluster_rows > 1;
+  const bool shared_weights = !T::kGated && args.plan.cluster_rows > 1;
   if (!shared_tokens && !shared_weights) {
     fill_stages<T, false, false>(args, role);
   } else if (!shared_weights) {

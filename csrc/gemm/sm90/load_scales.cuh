@@ -198,8 +198,8 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
     const char* weight_rows[WeightCarrier::kRows];
 #pragma unroll
     for (int i = 0; i < WeightCarrier::kRows; ++i) {
-      const int row =
-          min(tile.column + WeightCarrier::scale_of_row(i) * T::kWeightsPerScale, params.shape.n - 1);
+      const int row = min(weight_row<T>(args, tile, WeightCarrier::scale_of_row(i) * T::kWeightsPerScale),
+                          params.shape.n - 1);
       weight_rows[i] = params.w_scales.row(tile.batch, args.block_n.divide(row));
     }
     // With one group along K, a slot that has had a chunk of this tile holds what the next one would bring.

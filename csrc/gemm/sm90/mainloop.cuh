@@ -66,7 +66,7 @@ class Mainloop {
     operands_.acquire_chunk();
     if (T::kSwapped || first_row_ + T::mma_row(0, T::kSlabs - 1) < live_rows) {
       multiply<T::kSlabs>(sum, blocks);
-    } else if (T::kSlabs > 1 && first_row_ < live_rows) {
+    } else if (T::kSlabs > 1 && !T::kGated && first_row_ < live_rows) {
       multiply<1>(sum, blocks);
     } else {
 #pragma unroll 1
@@ -86,7 +86,7 @@ class Mainloop {
   __device__ __forceinline__ void issue(float (&partial)[T::kFragments * 4], uint32_t tokens, int slab,
                                         int part) const {
     constexpr int kSteps = kBlockK / 32 / T::kParts, kRow = kBlockK / 16;
-    const uint32_t weights = tokens + T::kTokenBytes / 16;
+    const uint32_t weights = tokens + T::kTokenBytes / 16 + (T::kGated ? slab * T::kMmaColumns * kRow : 0);
     const uint32_t rows = (T::kSwapped ? weights : tokens) +
                           ((T::kMathGroups > 1 ? first_row_ : 0) + T::mma_row(0, slab)) * kRow;
     pin(partial);

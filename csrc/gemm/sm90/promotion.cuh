@@ -20,7 +20,7 @@ template <class T>
 struct PartialScales {
   static constexpr int kRows = T::kSwapped && T::kWeightsPerScale > 1 ? 1 : 2;
   float rows[kRows];
-  float columns[T::kSwapped ? 2 * T::kFragments : T::kWeightScales];
+  float columns[T::kSwapped ? 2 * T::kFragments : T::kGated ? 1 : T::kWeightScales];
 
   // Where a thread's first scales lie among a tile's.
   static __device__ __forceinline__ int first_token(int warp) {
@@ -41,6 +41,8 @@ struct PartialScales {
         const float2 pair = reinterpret_cast<const float2*>(tokens)[4 * f];
         columns[2 * f] = pair.x, columns[2 * f + 1] = pair.y;
       }
+    } else if constexpr (T::kGated) {
+      columns[0] = weights[slab];
     } else if constexpr (T::kWeightScales > 2) {
 #pragma unroll
       for (int i = 0; i < T::kWeightScales; ++i) {

@@ -64,7 +64,7 @@ __device__ __forceinline__ void schedule_tiles(const Arguments& args, const Clus
   unsigned found = args.has_first_wave, stored = 0;
 #pragma unroll 1
   for (bool more = true; more || (stores && stored < found);) {
-    if (stores && (!more || found - stored == kTileSlots)) {
+    if (!T::kGated && stores && (!more || found - stored == kTileSlots)) {
       store_staged_tile<T>(args, Tile(control.tiles[stored % kTileSlots]), stored % 2);
       ++stored;
       continue;

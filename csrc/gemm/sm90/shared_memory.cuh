@@ -126,6 +126,13 @@ __device__ __forceinline__ void wait_for_inputs(const Arguments& args) {
   if (args.params.token_flags == nullptr) wait_for_previous_kernel();
 }
 
+// The row of the weight that is a tile's `i`-th.
+template <class T>
+__device__ __forceinline__ int weight_row(const Arguments& args, const Tile& tile, int i) {
+  if constexpr (!T::kGated) return tile.column + i;
+  return tile.column / 2 + i % T::kMmaColumns + (i < T::kMmaColumns ? 0 : args.params.shape.n / 2);
+}
+
 // In a grouped product all experts' rows lie in one matrix.
 __device__ __forceinline__ int token_batch(const Arguments& args, const Tile& tile) {
   return args.params.shape.routing == Routing::kGrouped ? 0 : tile.batch;

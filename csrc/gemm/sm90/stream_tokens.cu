@@ -10,9 +10,8 @@
 #include "common/launch.cuh"
 #include "common/per_device.h"
 #include "common/tensor_map.h"
-#include "gemm/sm90/barriers.cuh"
 #include "gemm/sm90/gemm.h"
-#include "quantize/encode_short.cuh"
+#include "gemm/sm90/row_group.cuh"
 
 namespace fp8blk::sm90 {
 namespace {
@@ -35,12 +34,6 @@ struct StreamArguments {
   unsigned staying_ctas;
   ScaleFormat format;
 };
-
-constexpr int kStrips = kBlockK / kStrip;
-
-__device__ __forceinline__ int chunk_of_own_row(int chunk) {
-  return lane_index() * 128 + (chunk ^ lane_index() % 8) * 16;
-}
 
 extern __shared__ __align__(1024) char shared_bytes[];
 
@@ -116,30 +109,20 @@ __device__ __forceinline__ void quantize_share(const StreamArguments& args, int 
   for (unsigned round = 0; share.has(round); ++round) {
     const Piece piece = next;
     wait(full, round % 2);
-    RawStrip<kElement> raw[kStrips];
-    uint32_t magnitudes = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * kStrips; ++i) {
-      const uint4 four =
-          *reinterpret_cast<const uint4*>(values + i / 8 * kBoxBytes + chunk_of_own_row(i % 8));
-      uint32_t* words = raw[i / 2].words + i % 2 * 4;
-      words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
-      if (i % 2 == 1) magnitudes = larger_magnitudes<kElement>(magnitudes, largest_magnitudes(raw[i / 2]));
-    }
-    const ShortEncoder<kElement> encoder(magnitudes, args.format);
+    const RowGroup<kElement> group(values, kBoxBytes, args.format);
     const int row = piece.row_piece * kPieceRows + lane_index();
-    if (row < args.m) *reinterpret_cast<float*>(args.scales.at(0, row, piece.block)) = encoder.scale;
+    if (row < args.m) *reinterpret_cast<float*>(args.scales.at(0, row, piece.block)) = group.scale();
     __syncwarp();
     next = piece_of(round + 1);
     if (leader && share.has(round + 1)) load(next);
     __syncwarp();
 
-    uint4 strips[kStrips];
+    uint4 strips[kStripsInGroup];
 #pragma unroll
-    for (int i = 0; i < kStrips; ++i) strips[i] = encoder.encode(raw[i]);
+    for (int i = 0; i < kStripsInGroup; ++i) strips[i] = group.codes(i);
     report(round);
 #pragma unroll
-    for (int i = 0; i < kStrips; ++i) *reinterpret_cast<uint4*>(codes + chunk_of_own_row(i)) = strips[i];
+    for (int i = 0; i < kStripsInGroup; ++i) own_chunk(codes, i) = strips[i];
     cute::tma_store_fence();
     __syncwarp();
     if (leader) {

@@ -14,6 +14,7 @@ struct Traits {
   static constexpr int kWeights = kVariant.weights;
   static constexpr bool kSwapped = kVariant.swapped();
   static constexpr bool kQuantizes = kVariant.quantizes();
+  static constexpr bool kGated = kVariant.gated();
   static constexpr int kParts = kVariant.parts();
   static constexpr int kBuffers = kVariant.buffers;
 
@@ -26,8 +27,9 @@ struct Traits {
   static constexpr int kLaunchRegisters = kVariant.launch_registers();
 
   static constexpr int kMmaColumns = kVariant.mma_columns();
-  static constexpr int kSlabs = kVariant.mma_rows() / kSlabRows / kMathGroups;  // for each warpgroup
-  static constexpr int kFragments = kMmaColumns / 8;                            // in a warp's share of a slab
+  static constexpr int kSlabs =
+      kTokens * kWeights / (kSlabRows * kMmaColumns) / kMathGroups;  // for each warpgroup
+  static constexpr int kFragments = kMmaColumns / 8;                 // in a warp's share of a slab
 
   static constexpr int kWeightsPerScale = kVariant.weights_per_scale();
   static constexpr int kWeightScales = kVariant.weight_scales();
@@ -37,13 +39,14 @@ struct Traits {
   static constexpr int kTokenBytes = kVariant.token_bytes();
   static constexpr int kCodeBytes = kVariant.code_bytes();
 
-  static_assert(kSlabs * kSlabRows * kMathGroups == kVariant.mma_rows() && kMmaColumns % 16 == 0);
+  static_assert(kSlabs * kSlabRows * kMathGroups * kMmaColumns == kTokens * kWeights &&
+                kMmaColumns % 16 == 0);
   static_assert(kLaunchRegisters % 8 == 0 && kLaunchRegisters * kVariant.threads() <= 65536);
 
   // A warp's first row on wgmma's 64-row side. Warpgroups take slabs in turn, so that a short tile
-  // still spreads over them.
+  // still spreads over them. Gate and up are two slabs of the same rows.
   static __device__ __forceinline__ int mma_row(int warp, int slab) {
-    return slab * kMathGroups * kSlabRows + warp * 16;
+    return (kGated ? 0 : slab) * kMathGroups * kSlabRows + warp * 16;
   }
 };
 

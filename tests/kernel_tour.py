@@ -11,6 +11,7 @@ import fp8blk
 from example_calls import KERNEL_OPS, example_call, map_tensors, raw
 from operands import FLOATS, random_pair, restrided
 from planned_cases import Case, cases_by_path
+from test_moe import Layer
 
 
 class Stop(NamedTuple):
@@ -64,10 +65,17 @@ def _example_stop(device, op, m=5, **changes):
     return Stop(f"{op} M {m} {changes}", op, functools.partial(_example, device, op, m, **changes))
 
 
+def _busy_experts(device):
+    layer = Layer(device, tokens=1500, hidden=256, inner=384)
+    names = ("x", "w13", "w13_scales", "w2", "w2_scales", "topk_ids", "topk_weights")
+    return dict(zip(names, layer.arguments(), strict=True))
+
+
 def _large_grid_stops(device):
     for dtype, ids in [(torch.bfloat16, torch.int64), (torch.float16, torch.int32)]:
         yield _example_stop(device, "quantize", 8200, dtype=dtype)
         yield _example_stop(device, "moe", 1030, dtype=dtype, topk_ids=ids)
+    yield Stop("moe whose first product activates", "moe", functools.partial(_busy_experts, device))
 
 
 def _example_stops(device):
@@ -82,6 +90,7 @@ def _example_stops(device):
         yield stop("rms_norm_quantize", dtype=dtype, weight=weight)
     for dtype in FLOATS:
         yield stop("moe", dtype=dtype, topk_ids=torch.int32, activation="gelu")
+        yield stop("moe", dtype=dtype, striding="misaligned")
     for layout in [([-1] * 3 + [0] * 40 + [-1] * 21 + [2] * 31 + [-1], None), ([5, 32, 70], 32)]:
         yield Stop(f"padded to {layout[1]}", "padded", functools.partial(_padded_call, device, *layout))
     yield Stop("quantize K 0", "quantize", lambda: {"x": torch.empty(3, 0, device=device), "group_size": -1})

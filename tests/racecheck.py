@@ -3,11 +3,9 @@
     python tests/racecheck.py [PART PARTS]      `1 4` makes the second of every four calls
 
 Two things that the GEMM does are beyond racecheck 2025.3:
-- A warp's lanes meet at `__syncwarp`, and lane 0 arrives on a barrier for them all. racecheck orders only
-  lane 0's own accesses, so the other lanes' are passed over. A missing barrier shows in lane 0's too.
-- A kernel that sends with `st.async` never ends under it, so the tour splits no K.
-
-Paths that only large problems take, such as the quantizer beside the GEMM, are left out too.
+- A warp's lanes meet at `__syncwarp`, and lane 0 arrives on a barrier for them all. racecheck reports the
+  other lanes' accesses as races, so those are passed over.
+- A launch with clusters never ends under it, so every product here runs on one SM.
 """
 
 import collections
@@ -28,20 +26,17 @@ def tour(part, parts):
     import torch
 
     import kernel_tour
-    from planned_cases import Case, cases_by_path
+    from planned_cases import path_of, random_cases
+
+    def work(case):
+        return case.m * case.n * case.k
 
     device = torch.cuda.current_device()
-    smallest = {path: own[-1] for path, own in cases_by_path(device).items() if "split" not in path}
-    cases = {path: case for path, case in smallest.items() if case.m * case.n * case.k <= _MOST_WORK}
-    cases |= {  # on one SM, round every ring of buffers more than once
-        "laps of few tokens": Case("gemm", 5, 136, 4224, (128, 128), 1),
-        "laps while quantizing": Case("linear", 5, 136, 4224, (128, 128), 1),
-        "laps of tiles": Case("gemm", 130, 1032, 144, (128, 128), 1),
-        "laps of many tokens": Case("gemm", 70, 136, 4224, (128, 128), 1),
-        "laps while widening": Case("gemm", 18, 136, 2192, (1, 32), 1),
-    }
-    stops = kernel_tour.stops("cuda", device, cases)[part::parts]
-    kernel_tour.visit(stop._replace(settings=stop.settings | {"batch_invariant": True}) for stop in stops)
+    small = [case._replace(num_sms=1) for case in random_cases(20_000, seed=0) if work(case) <= _MOST_WORK]
+    # The last case of each path stays: the smallest that goes round the rings of buffers, if any does.
+    small.sort(key=lambda case: (case.k <= 2048, work(case)), reverse=True)
+    stops = kernel_tour.stops("cuda", device, {path_of(case, device): case for case in small})[part::parts]
+    kernel_tour.visit(stop._replace(settings=stop.settings | {"num_sms": 1}) for stop in stops)
 
 
 def is_relayed(earlier, later):

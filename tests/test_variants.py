@@ -34,6 +34,12 @@ def compiled_kernels(architecture):
     return set(re.findall(r"Function (\S+):", subprocess.check_output(command, text=True)))
 
 
+def variants_for_moe_alone():
+    """No dense product takes these, so only the tour can show that they are reached."""
+    table = (Path(__file__).parents[1] / "csrc/gemm/sm90_variants.h").read_text()
+    return {str(i) for i, kind in enumerate(re.findall(r"\{Kind::(\w+),", table)) if kind == "kGated"}
+
+
 @pytest.mark.skipif("90a" not in fp8blk.build_info()["cuda_archs"], reason="needs the sm90 kernels")
 @pytest.mark.parametrize(
     ("kernel", "words"), [("gemm_kernel", "variant"), ("widened_kernel", "widening variant")]
@@ -41,6 +47,8 @@ def compiled_kernels(architecture):
 def test_the_planner_chooses_every_compiled_variant(kernel, words):
     compiled = set(re.findall(rf"{kernel}INS\d_6TraitsILi(\d+)E", " ".join(compiled_kernels("sm_90a"))))
     assert compiled
+    if kernel == "gemm_kernel":
+        compiled -= variants_for_moe_alone()
     assert set(re.findall(rf"sm90 {words} (\d+)", " ".join(cases_by_path(H100)))) == compiled
 
 

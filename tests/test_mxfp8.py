@@ -8,10 +8,11 @@ import torch
 
 import fp8blk
 import oracle
+from fp8blk._library import describe_plan
 from guard_bands import guarded
 from operands import FLOATS, FP8, STRIDINGS, hard_values, random_codes, random_operand, restrided, stored_as
 from oracle import assert_product, assert_same_bits, bits
-from planned_cases import cases_by_path
+from planned_cases import H100, cases_by_path
 
 MX = (1, 32)
 EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu, torch.int32)
@@ -140,6 +141,18 @@ def test_every_code_times_every_scale(device, m):
         assert_same_values(gemm(own, other), expected.T, f"token scale {byte}")
 
 
+@pytest.mark.parametrize("m", [4, 150, 2048])
+def test_the_least_weights_are_exact(device, m):
+    """Widened, they are subnormal."""
+    codes = torch.arange(127, dtype=torch.uint8, device=device).view(FP8)[:126]
+    x = torch.zeros(m, 32, device=device).bfloat16().index_fill(1, torch.tensor(5, device=device), 2.0**100)
+    for byte in range(4):
+        w = with_exponents(
+            codes[:, None].expand(-1, 32).contiguous(), torch.full((126, 1), byte, device=device)
+        )
+        assert_same_values(linear(x, w).double(), (codes.double() * 2.0 ** (byte - 27)).expand(m, -1))
+
+
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("m", [5, 150])
 def test_extreme_scales_that_cancel(device, m, out_dtype):
@@ -185,6 +198,23 @@ def test_batch_invariance(device):
         for rows in (slice(7, 8), slice(3, 34), slice(40, 104), slice(1, 258)):
             assert_same_bits(gemm([tensor[rows] for tensor in a], w), sums[rows])
             assert_same_bits(linear(x[rows], w), results[rows])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block_size", [MX, (32, 32)], ids=str)
+def test_many_tokens_and_few_weights(block_size):
+    """There `linear` widens the weights in a pass, and `gemm` the tokens."""
+    t, n, k = 2040, 572, 4120
+    assert "weights widened first" in describe_plan(2 * t, n, k, MX, True, H100)
+    x = hard_values(2 * t, k, torch.bfloat16).cuda().view(t, 2, k)
+    w = operand(2, n, k, device="cuda", block_size=block_size)
+    bits(w.codes)[0, 9, 5], w.scales[1, 3, 7], w.scales[1, 0, :] = 0xFF, 0, 1
+    for dtype in FLOATS:
+        bias = torch.randn(2, n, device="cuda").to(dtype)
+        out = fp8blk.linear(x, *w[:2], bias, block_size=block_size, scale_format="ue8m0")
+        a = fp8blk.quantize(x, 32, scale_format="ue8m0")
+        assert_same_values(out, fp8blk.bmm(*a, *w[:2], bias, block_size=block_size))
+        assert_product(out[8:, 0, 10:], quantized_values(x[8:, 0]), w.values[0, 10:], bias[0, 10:])
 
 
 @pytest.mark.gpu

@@ -8,18 +8,19 @@ namespace fp8blk::sm90::widened {
 namespace {
 
 constexpr int kBandRows = 2048;
+constexpr int64_t kMostWideWeights = 1 << 26;
 
-// Microseconds, and rates for each. Fitted to an H100.
+// In microseconds, or for each one. Fitted to an H100, as the variants' block_time is.
 constexpr struct {
-  double widen = 0.214, token = 0.00153;          // a K block, for each warpgroup
-  double lone_widen = 0.3, lone_token = 0.00178;  // or for one that nothing overlaps
-  double quantize = 0.00315;                      // a K block of a token
-  double latency = 1.08;                          // that the stages must cover
-  double l2_rate = 13.5e6, dram_rate = 2.49e6;    // bytes
-  double launch = 3.21, late_start = 0.207;       // a CTA that fills its SM cannot start early
-  double store = 0.00353;                         // a token, for each warpgroup
-  double split = 0.134, split_token = 0.0138;
-  double pass = 0.902, pass_rate = 0.816e6;  // values
+  double launch = 1.74;
+  double latency = 1.13;  // of a load, which the stages must cover
+  double l2_bytes = 15.8e6, dram_bytes = 3.02e6;
+  double store = 5.2e-05;  // of a result
+  double split = 0.244, split_value = 0.000217;
+  double multicast = 0.679;
+  double pass = 1.14, pass_tokens = 0.742e6, pass_weights = 1.11e6;  // values
+  double late_start = 0.672;                                         // of a CTA that fills its SM
+  double crowding = 0.141;  // of the others, as a share: two may land on one SM
 } kCost;
 
 template <class... Times>
@@ -29,6 +30,12 @@ double soft_maximum(Times... times) {
 
 bool holds_exponents(const View& scales) {
   return scales.element == Element::kExponent || scales.element == Element::kPackedExponents;
+}
+
+// Few enough to be widened into a temporary, which one grid covers.
+bool has_few_weights(const GemmShape& shape) {
+  return shape.batches <= 1024 &&
+         int64_t{shape.n} * round_up(shape.k, kGroup) <= kMostWideWeights / shape.batches;
 }
 
 int64_t count_units(const GemmShape& shape, const TileGrid& grid) {
@@ -50,7 +57,7 @@ bool complete(Plan& plan, const Request& request, const Capacity& capacity, int 
   plan.stages = std::min(room / variant.stage_bytes(), kMostStages);
   if (plan.stages < 3) return false;
 
-  const int unit_rows = variant.tokens * plan.cluster_rows;
+  const int unit_rows = variant.tokens() * plan.cluster_rows;
   // Few weights stay in L2 while the tokens pass once.
   const bool weights_stay = int64_t{shape.n} * shape.k <= kPrefetchBytes && shape.n < 2 * shape.m;
   plan.band = weights_stay ? 1 : ceil_div(std::min(shape.m, kBandRows), unit_rows);
@@ -81,18 +88,22 @@ std::vector<Plan> candidate_plans(const Request& request, const Capacity& capaci
   std::vector<Plan> plans;
   const auto consider = [&](Plan plan) {
     if (complete(plan, request, capacity, kWholeSmBytes)) plans.push_back(plan);
-    if (kVariants[plan.variant].can_share_sm() && complete(plan, request, capacity, kHalfSmBytes))
+    // Behind a pass, CTAs that can share an SM crowd onto the ones that the pass left free.
+    const Variant& variant = kVariants[plan.variant];
+    if (variant.can_share_sm() && variant.quantizes() && complete(plan, request, capacity, kHalfSmBytes))
       plans.push_back(plan);
   };
   for (int index = 0; index < kVariantCount; ++index) {
     const Variant& variant = kVariants[index];
     if (variant.quantizes() && !request.can_quantize) continue;
+    // Such a variant stores four results at a time.
+    if (variant.wide_weights() && (shape.n % 4 != 0 || !has_few_weights(shape))) continue;
     const bool may_split = variant.can_split() && !request.batch_invariant;
     for (int splits = 1; splits <= (may_split ? std::min(kMaxCluster, shape.k_blocks()) : 1); ++splits) {
       consider({.variant = index, .splits = splits});
     }
-    if (variant.tokens < 64) continue;
-    if (shape.m > variant.tokens) consider({.variant = index, .cluster_rows = 2});
+    if (variant.tokens() < 64) continue;
+    if (shape.m > variant.tokens()) consider({.variant = index, .cluster_rows = 2});
     if (shape.n > variant.weights()) consider({.variant = index, .cluster_columns = 2});
   }
   return plans;
@@ -102,44 +113,58 @@ std::vector<Plan> candidate_plans(const Request& request, const Capacity& capaci
 double estimate_microseconds(const Request& request, const Plan& plan) {
   const GemmShape& shape = request.shape;
   const Variant& variant = kVariants[plan.variant];
-  const double tokens = variant.tokens, groups = variant.math_groups, batches = shape.batches;
+  const double results = variant.tokens() * variant.weights(), batches = shape.batches;
+  const double ctas = plan.clusters * plan.cluster_size();
 
-  const double math =
-      std::max(groups * (kCost.widen + kCost.token * tokens) + variant.quantizes() * kCost.quantize * tokens,
-               kCost.lone_widen + kCost.lone_token * tokens);
-  const double l2_bytes = kBlockK * (2.0 * std::min(variant.tokens, shape.m) / plan.cluster_columns +
-                                     variant.weights() / plan.cluster_rows);
-  const double block = soft_maximum(math, kCost.latency * kBlockK / (plan.stages * variant.stage_k()),
-                                    plan.clusters * plan.cluster_size() * l2_bytes / kCost.l2_rate);
+  const double l2_bytes = kBlockK * (2 * std::min(variant.tokens(), shape.m) / plan.cluster_columns +
+                                     variant.weight_bytes() * variant.weights() / plan.cluster_rows);
+  const double block = soft_maximum(variant.block_time, ctas * l2_bytes / kCost.l2_bytes,
+                                    kCost.latency * kBlockK / (plan.stages * variant.stage_k()));
+  const bool fills_sm = plan.layout().total > kHalfSmBytes;
   const double busy = ceil_div(count_units(shape, plan.grid()), plan.clusters) *
-                      (ceil_div(shape.k_blocks(), plan.splits) * block + kCost.store * tokens * groups);
+                      (ceil_div(shape.k_blocks(), plan.splits) * block + kCost.store * results) *
+                      (fills_sm ? 1 : 1 + kCost.crowding * ctas / kH100Capacity.clusters[1]);
 
   double time =
-      kCost.launch + soft_maximum(busy, batches * shape.n * (shape.k + 2.0 * shape.m) / kCost.dram_rate);
-  if (plan.splits > 1) time += kCost.split + kCost.split_token * tokens * groups;
-  if (!variant.quantizes()) time += kCost.pass + batches * shape.m * shape.k / kCost.pass_rate;
-  if (plan.layout().total > kHalfSmBytes) time += kCost.late_start;
+      kCost.launch + soft_maximum(busy, batches * shape.n * (shape.k + 2.0 * shape.m) / kCost.dram_bytes);
+  if (fills_sm) time += kCost.late_start;
+  if (plan.splits > 1) time += kCost.split + kCost.split_value * results;
+  if (plan.cluster_size() > plan.splits) time += kCost.multicast;
+  if (!variant.quantizes()) time += kCost.pass + batches * shape.m * shape.k / kCost.pass_tokens;
+  if (variant.wide_weights()) time += kCost.pass + batches * shape.n * shape.k / kCost.pass_weights;
   return time;
 }
 
+// Only the split changes the bits, and `linear` gives those of `quantize` and then `gemm`. So both take the
+// split that suits `linear`, among those that `gemm` has a plan for.
 Plan choose_plan(const Request& request, const Capacity& capacity) {
-  const std::vector<Plan> plans = candidate_plans(request, capacity);
-  const auto fastest = [&](auto allowed) {
-    return *std::ranges::min_element(plans, {}, [&](const Plan& plan) {
-      return allowed(plan) ? estimate_microseconds(request, plan) : INFINITY;
-    });
+  struct Fastest {
+    Plan plan;
+    double time = INFINITY;
   };
-  const Plan of_gemm = fastest([](const Plan& plan) { return !kVariants[plan.variant].quantizes(); });
-  if (!request.can_quantize) return of_gemm;
-  // Only the split changes the bits, and `linear` gives those of `quantize` and then `gemm`.
-  return fastest([&](const Plan& plan) { return plan.splits == of_gemm.splits; });
+  struct OfSplit {
+    Fastest gemm, linear;
+  } of_splits[kMaxCluster];
+  Request quantizing = request;
+  quantizing.can_quantize = true;
+  for (const Plan& plan : candidate_plans(quantizing, capacity)) {
+    const double time = estimate_microseconds(request, plan);
+    auto& [gemm, linear] = of_splits[plan.splits - 1];
+    if (time < linear.time) linear = {plan, time};
+    if (time < gemm.time && !kVariants[plan.variant].quantizes()) gemm = {plan, time};
+  }
+  constexpr double kShareOfGemm = 0.2;
+  const OfSplit& best = *std::ranges::min_element(
+      of_splits, {}, [](const OfSplit& split) { return split.linear.time + kShareOfGemm * split.gemm.time; });
+  return (request.can_quantize ? best.linear : best.gemm).plan;
 }
 
 std::string describe(const Plan& plan) {
   const Variant& variant = kVariants[plan.variant];
   std::ostringstream text;
-  text << "sm90 widening variant " << plan.variant << ": tiles of " << variant.tokens << " tokens x "
+  text << "sm90 widening variant " << plan.variant << ": tiles of " << variant.tokens() << " tokens x "
        << variant.weights() << " weights, multiplied as bf16";
+  if (variant.wide_weights()) text << ", weights widened first";
   if (variant.quantizes()) text << ", quantizing inside";
   if (plan.splits > 1) text << ", K split in " << plan.splits;
   if (plan.cluster_size() > plan.splits)

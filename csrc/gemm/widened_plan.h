@@ -19,7 +19,7 @@ struct Plan {
   constexpr int cluster_size() const { return splits * cluster_rows * cluster_columns; }
   constexpr SharedLayout layout() const { return shared_layout(kVariants[variant], stages, splits); }
   constexpr TileGrid grid() const {
-    return {kVariants[variant].tokens, kVariants[variant].weights(), cluster_rows, cluster_columns, band};
+    return {kVariants[variant].tokens(), kVariants[variant].weights(), cluster_rows, cluster_columns, band};
   }
 };
 
@@ -28,6 +28,8 @@ struct Request {
   bool can_quantize = false;
   bool batch_invariant = false;
   int num_sms = 0;  // 0 is all
+
+  bool operator==(const Request&) const = default;
 };
 
 // Whether this is a dense product in groups of 32 whose scales are sure to be powers of two. If `a` holds

@@ -6,65 +6,78 @@
 namespace fp8blk::sm90::widened {
 
 constexpr int kGroup = 32;       // values of K that share a scale
-constexpr int kStepK = 64;       // values of K in a box of tokens, and in a batch of wgmmas
+constexpr int kStepK = 64;       // values of K in a box of bf16, and in a batch of wgmmas
 constexpr int kChunkBlocks = 4;  // K blocks whose weight scales are loaded together, a word for each
 constexpr int kMostStages = 16;
 constexpr int kMostScaleSlots = 4;
 constexpr int kBarrierBytes = 1024;  // keeps the stages aligned for the swizzle
 constexpr int kFeedRegisters = 40;
+constexpr int kScaleWarps = 3;
+
+// Where the operands become bf16. The one that does so in registers fills wgmma's 64-row side.
+enum class Form {
+  kWideTokens,   // weights in registers; tokens in a pass of their own
+  kQuantizing,   // weights in registers; bf16 tokens in shared memory, by one more warpgroup
+  kWideWeights,  // bf16 tokens in registers; weights in a pass, which is the shorter one if they are fewer
+};
 
 struct Variant {
-  int tokens;
-  int math_groups;  // warpgroups that multiply, each with 64 rows of the weight
+  Form form;
+  int columns;        // of a wgmma
+  int math_groups;    // warpgroups that multiply, each with 64 rows
+  bool loads_ahead;   // they read a step's rows before they multiply the last ones, which ties up a stage
+  double block_time;  // microseconds for a K block
   int math_registers;
-  int quantizer_registers = 0;  // if there is a warpgroup that quantizes bf16 tokens
+  int quantizer_registers = 0;
 
-  constexpr int weights() const { return 64 * math_groups; }
-  constexpr bool quantizes() const { return quantizer_registers > 0; }
-  constexpr int warpgroups() const { return math_groups + 1 + quantizes(); }
+  constexpr bool wide_weights() const { return form == Form::kWideWeights; }
+  constexpr bool quantizes() const { return form != Form::kWideTokens; }
+  constexpr int tokens() const { return wide_weights() ? 64 * math_groups : columns; }
+  constexpr int weights() const { return wide_weights() ? columns : 64 * math_groups; }
+  constexpr int weight_bytes() const { return wide_weights() ? 2 : 1; }  // of one value in a stage
+
+  constexpr int warpgroups() const { return math_groups + 1 + (form == Form::kQuantizing); }
   constexpr int threads() const { return 128 * warpgroups(); }
   constexpr int launch_registers() const {
-    return round_up(
-        ceil_div(math_groups * math_registers + kFeedRegisters + quantizer_registers, warpgroups()), 8);
+    const int all = math_groups * math_registers + kFeedRegisters + quantizer_registers;
+    return round_up(ceil_div(all, warpgroups()), 8);
   }
   constexpr bool can_share_sm() const { return launch_registers() * threads() <= 32768; }
-  constexpr bool can_split() const { return tokens <= 128; }
-  // Few tokens go straight from the registers.
-  constexpr bool stages_output() const { return tokens >= 64; }
+  constexpr bool can_split() const { return columns <= 128 && !wide_weights(); }
+  // Few tokens go straight from the registers, and so do few weights.
+  constexpr bool stages_output() const { return columns >= 64 && !wide_weights(); }
 
   // Few tokens leave the pace to DRAM, which likes whole lines of weights.
-  constexpr int stage_k() const { return tokens <= 64 ? kBlockK : kStepK; }
-  constexpr int token_bytes() const { return tokens * stage_k() * 2; }
-  constexpr int stage_bytes() const { return token_bytes() + weights() * stage_k(); }
-  // The tallest tile leaves room for one.
-  constexpr int scale_slots() const { return tokens == 256 ? 1 : tokens > 64 ? 2 : kMostScaleSlots; }
-  constexpr int chunk_bytes() const { return weights() * kChunkBlocks * 4; }
-  // A fragment is a warp's sums for 8 tokens.
-  constexpr int fragments() const { return 4 * math_groups * tokens / 8; }
+  constexpr int stage_k() const { return tokens() <= 64 ? kBlockK : kStepK; }
+  constexpr int token_bytes() const { return tokens() * stage_k() * 2; }
+  constexpr int stage_bytes() const { return token_bytes() + weights() * stage_k() * weight_bytes(); }
+  // The tallest tiles have room, or registers, for just one.
+  constexpr int scale_slots() const { return columns > 128 ? 1 : columns > 64 ? 2 : kMostScaleSlots; }
+  constexpr int chunk_bytes() const { return wide_weights() ? 0 : weights() * kChunkBlocks * 4; }
+  // A fragment is a warp's sums for 8 columns.
+  constexpr int fragments() const { return 4 * math_groups * columns / 8; }
 };
 
 // clang-format off
 constexpr Variant kVariants[] = {
-    // tokens groups registers
-    { 16, 1,  88},
-    { 16, 2,  88},
-    { 32, 1, 104},
-    { 32, 2,  96},
-    { 64, 1, 120},
-    { 64, 2, 136},
-    {128, 1, 168},
-    {128, 2, 168},
-    {192, 2, 232},
-    {256, 2, 232},
-    { 96, 3, 152},
-    {176, 3, 152},
-    { 16, 1,  88, 64},
-    { 16, 2,  80, 56},
-    { 32, 1, 104, 72},
-    { 32, 2, 104, 72},
-    { 64, 2, 136, 104},
-    {128, 2, 168, 104},
-    { 96, 3, 120, 80},
+    // form           columns groups ahead block registers
+    {Form::kWideTokens,   16, 2, false, 0.555,  88},
+    {Form::kWideTokens,   32, 1, true,  0.261, 104},
+    {Form::kWideTokens,   64, 1, false, 0.416, 120},
+    {Form::kWideTokens,   64, 2, true,  0.530, 136},
+    {Form::kWideTokens,   64, 3, false, 0.873, 136},
+    {Form::kWideTokens,  128, 1, true,  0.427, 168},
+    {Form::kWideTokens,  128, 2, true,  0.757, 168},
+    {Form::kWideTokens,  128, 3, false, 1.130, 152},
+    {Form::kWideTokens,  176, 3, false, 1.320, 152},
+    {Form::kWideTokens,  192, 2, true,  0.929, 232},
+    {Form::kWideTokens,  256, 2, false, 1.210, 232},
+    {Form::kQuantizing,   16, 1, false, 0.371,  88, 64},
+    {Form::kQuantizing,   32, 1, true,  0.371, 104, 72},
+    {Form::kQuantizing,   32, 2, false, 0.638, 104, 72},
+    {Form::kQuantizing,   32, 3, false, 0.890, 112, 72},
+    {Form::kQuantizing,   96, 3, false, 1.260, 120, 80},
+    {Form::kWideWeights, 144, 2, true,  0.964, 208},
 };
 // clang-format on
 
@@ -81,9 +94,9 @@ constexpr int kFragmentBytes = 16 * 8 * 4;
 
 constexpr SharedLayout shared_layout(const Variant& variant, int stages, int splits) {
   const int staging = stages * variant.stage_bytes();
-  const int scales = staging + (splits > 1 ? round_up(variant.fragments(), splits) * kFragmentBytes
-                                : variant.stages_output() ? variant.tokens * variant.weights() * 2
-                                                          : 0);
+  const int inbox = round_up(variant.fragments(), splits) * kFragmentBytes;
+  const int output = variant.stages_output() ? variant.tokens() * variant.weights() * 2 : 0;
+  const int scales = staging + (splits > 1 ? inbox : output);
   return {staging, scales, kBarrierBytes + scales + variant.scale_slots() * variant.chunk_bytes()};
 }
 

@@ -1,7 +1,7 @@
 #include "ops/product_widened.h"
 
-#include "gemm/sm90/gemm.h"
 #include "gemm/sm90/widened/gemm.h"
+#include "ops/remembered_plan.h"
 #include "quantize/quantize.h"
 
 namespace fp8blk::ops {
@@ -31,17 +31,21 @@ View packed_copy_of_scales(Call& call, const GemmParams& params) {
 void run_widened(Call& call, GemmParams params, const Options& options) {
   const GemmShape& shape = params.shape;
   const cudaStream_t stream = call.stream();  // also makes the device current
-  const widened::Plan plan =
-      widened::choose_plan({shape, widened::can_quantize(params), options.batch_invariant, options.num_sms},
-                           sm90::capacity_of(call.device()));
-  if (!widened::has_scale_words(params.w_scales)) params.w_scales = packed_copy_of_scales(call, params);
-  View tokens = params.a;
-  if (!widened::kVariants[plan.variant].quantizes()) {
-    tokens =
-        temporary_batch(call, shape.batches, shape.m, widened::widened_columns(shape.k), Element::kBFloat16);
-    widened::launch_widen_tokens(params, tokens, stream);
+  const widened::Request request{shape, widened::can_quantize(params), options.batch_invariant,
+                                 options.num_sms};
+  const widened::Plan plan = remembered_plan(request, call.device());
+  const widened::Variant& variant = widened::kVariants[plan.variant];
+  const auto wide_matrices = [&](int rows) {
+    return temporary_batch(call, shape.batches, rows, widened::widened_columns(shape.k), Element::kBFloat16);
+  };
+  View wide;
+  if (variant.wide_weights()) {
+    widened::launch_widen_weights(params, wide = wide_matrices(shape.n), stream);
+  } else if (!widened::has_scale_words(params.w_scales)) {
+    params.w_scales = packed_copy_of_scales(call, params);
   }
-  widened::launch_gemm(params, tokens, plan, call.device(), stream);
+  if (!variant.quantizes()) widened::launch_widen_tokens(params, wide = wide_matrices(shape.m), stream);
+  widened::launch_gemm(params, wide, plan, call.device(), stream);
 }
 
 }  // namespace fp8blk::ops

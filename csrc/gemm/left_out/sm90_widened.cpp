@@ -9,6 +9,10 @@ void launch_widen_tokens(const GemmParams&, const View&, cudaStream_t) {
   throw std::logic_error("this build has no sm90 kernels");
 }
 
+void launch_widen_weights(const GemmParams&, const View&, cudaStream_t) {
+  throw std::logic_error("this build has no sm90 kernels");
+}
+
 void launch_gemm(const GemmParams&, const View&, const Plan&, int, cudaStream_t) {
   throw std::logic_error("this build has no sm90 kernels");
 }

@@ -52,51 +52,107 @@ __device__ __forceinline__ uint32_t sum_over_cluster(const Arguments& args, Sums
   return owned;
 }
 
-// What turns a thread's sums into results.
+// Where a thread's sums go, and what turns them into results.
+template <class T>
 class Finish {
  public:
-  __device__ __forceinline__ Finish(const Arguments& args, const Tile& tile, int warp) {
+  __device__ __forceinline__ Finish(const Arguments& args, const Tile& tile, int warp)
+      : args_(args), tile_(tile), warp_(warp) {
     const View& bias = args.params.bias;
     if (bias.data == nullptr) return;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int weight = min(tile.column + warp * 16 + lane_index() / 4 + 8 * i, args.params.shape.n - 1);
-      bias_[i] = load_float(bias.at(tile.batch, 0, weight), bias.element);
+    for (int i = 0; i < kBiases; ++i) {
+      const int weight = T::kWideWeights ? 32 * i + lane_index() : first_row() + 8 * i;
+      bias_[i] = load_float(bias.at(tile.batch, 0, min(tile.column + weight, args.params.shape.n - 1)),
+                            bias.element);
     }
   }
 
-  template <int kCount>
-  __device__ __forceinline__ float operator()(const float (&sums)[kCount], int i) const {
-    return __fmaf_rn(sums[i], 1.0f / (1 << kWeightShift), bias_[i / 2 % 2]);
+  // The whole warp must call.
+  __device__ __forceinline__ float operator()(const Sums<T>& sums, int i) const {
+    const float bias = T::kWideWeights
+                           ? __shfl_sync(~0u, bias_[i / 16 % kBiases], i / 4 % 4 * 8 + first_column() + i % 2)
+                           : bias_[i / 2 % 2];
+    return __fmaf_rn(sums[i], 1.0f / (1 << kWeightShift), bias);
+  }
+
+  // Stores the fragments that have a bit in `fragments`, straight from the registers.
+  __device__ __forceinline__ void store_by_lanes(const Sums<T>& sums, uint32_t fragments) const {
+    const View& out = args_.params.out;
+    const int tokens = tile_.row_end - tile_.row, weights = args_.params.shape.n - tile_.column;
+    const int rows = (T::kWideWeights ? tokens : weights) - first_row();
+    const int columns = (T::kWideWeights ? weights : tokens) - first_column();
+    uint32_t live[4], suspects[4] = {};  // a bit for each fragment
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      live[i] = i / 2 * 8 < rows ? fragments & __funnelshift_lc(~0u, 0, max(columns - i % 2 + 7, 0) / 8) : 0;
+#pragma unroll
+      for (int f = 0; f < T::kFragments; ++f) suspects[i] |= isfinite(sums[4 * f + i]) ? 0 : 1u << f;
+      suspects[i] &= live[i];
+    }
+
+    if constexpr (T::kWideWeights) {
+      store_fours(sums, live, out.at(tile_.batch, tile_.row + first_row(), tile_.column + first_column()));
+    } else {
+      char* to = out.at(tile_.batch, tile_.row + first_column(), tile_.column + first_row());
+      out.element == Element::kFloat32 ? store_values<float>(sums, live, to)
+                                       : store_values<uint16_t>(sums, live, to);
+    }
+    recompute_suspects<T::kWideWeights>(args_, tile_, warp_ * 16, suspects);
   }
 
  private:
-  float bias_[2] = {};
-};
+  // For the thread's two rows; or the warp shares those of all columns.
+  static constexpr int kBiases = T::kWideWeights ? (T::kWeights + 31) / 32 : 2;
 
-// Stores the fragments that have a bit in `fragments`, value by value.
-template <class T>
-__device__ __forceinline__ void store_by_lanes(const Arguments& args, const Tile& tile, const Sums<T>& sums,
-                                               const Finish& finish, int warp, uint32_t fragments) {
-  const View& out = args.params.out;
-  const int first_weight = tile.column + warp * 16;
-  const int token = tile.row + lane_index() % 4 * 2, weight = first_weight + lane_index() / 4;
-  const int tokens = tile.row_end - token, weights = args.params.shape.n - weight;
-  char* origin = out.at(tile.batch, token, weight);
-  uint32_t suspects[4] = {};
+  __device__ __forceinline__ int first_row() const { return warp_ * 16 + lane_index() / 4; }
+  __device__ __forceinline__ int first_column() const { return lane_index() % 4 * 2; }
+
+  template <class Stored>
+  __device__ __forceinline__ void store_values(const Sums<T>& sums, const uint32_t (&live)[4],
+                                               char* to) const {
+    const View& out = args_.params.out;
 #pragma unroll
-  for (int f = 0; f < T::kFragments; ++f, origin += 8 * out.row_stride) {
-    if ((fragments >> f & 1) == 0) continue;
+    for (int f = 0; f < T::kFragments; ++f, to += 8 * out.row_stride) {
+      asm volatile("" : "+l"(to));  // or all addresses are worked out first, and spill
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (8 * f + i % 2 >= tokens || i / 2 * 8 >= weights) continue;
-      store_float(origin + i % 2 * out.row_stride + i / 2 * 8 * out.column_stride, out.element,
-                  finish(sums, 4 * f + i));
-      if (!isfinite(sums[4 * f + i])) suspects[i] |= 1u << f;
+      for (int token = 0; token < 2; ++token) {
+        const float upper = (*this)(sums, 4 * f + token), lower = (*this)(sums, 4 * f + token + 2);
+        const uint32_t pair = pack_pair(upper, lower, out.element);
+        Stored* row = reinterpret_cast<Stored*>(to + token * out.row_stride);
+        if (live[token] >> f & 1) __stcg(row, sizeof(Stored) == 4 ? Stored(upper) : Stored(pair));
+        if (live[token + 2] >> f & 1)
+          __stcg(row + 8, sizeof(Stored) == 4 ? Stored(lower) : Stored(pair >> 16));
+      }
     }
   }
-  recompute_suspects(args, tile, first_weight, suspects);
-}
+
+  // The results are bf16, as the tokens are, and n is a multiple of 4. Neighbouring lanes swap halves of two
+  // fragments, so that a quad writes a whole sector.
+  __device__ __forceinline__ void store_fours(const Sums<T>& sums, const uint32_t (&live)[4],
+                                              char* origin) const {
+    const int odd = lane_index() % 2;
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      auto* to =
+          reinterpret_cast<uint2*>(origin + lower * 8 * args_.params.out.row_stride + odd * (8 - 2) * 2);
+#pragma unroll
+      for (int f = 0; f < T::kFragments; f += 2) {
+        const auto pair = [&](int i) {
+          return pack_pair((*this)(sums, i), (*this)(sums, i + 1), Element::kBFloat16);
+        };
+        const uint32_t left = pair(4 * f + 2 * lower), right = pair(4 * f + 4 + 2 * lower);
+        const uint32_t other = __shfl_xor_sync(~0u, odd ? left : right, 1);
+        if (live[2 * lower] >> odd >> f & 1) to[2 * f] = odd ? uint2{other, right} : uint2{left, other};
+      }
+    }
+  }
+
+  const Arguments& args_;
+  const Tile& tile_;
+  const int warp_;
+  float bias_[kBiases] = {};
+};
 
 // A barrier of the calling warpgroup. Returns whether any of its threads voted.
 __device__ __forceinline__ bool sync_warpgroup(int warp, bool vote = false) {
@@ -111,7 +167,7 @@ __device__ __forceinline__ bool sync_warpgroup(int warp, bool vote = false) {
 // Lays the warp's results out as TMA takes them: 128 swizzled bytes for each token. Returns whether the
 // thread's are finite.
 template <class T, Element kElement>
-__device__ __forceinline__ bool fill_staging(char* staging, const Sums<T>& sums, const Finish& finish,
+__device__ __forceinline__ bool fill_staging(char* staging, const Sums<T>& sums, const Finish<T>& finish,
                                              int warp) {
   using Pair = std::conditional_t<kElement == Element::kBFloat16, __nv_bfloat162, __half2>;
   const unsigned lane = lane_index();
@@ -134,7 +190,7 @@ __device__ __forceinline__ bool fill_staging(char* staging, const Sums<T>& sums,
 // A warpgroup calls. Stores nothing, and returns false, unless all its results are finite.
 template <class T>
 __device__ __forceinline__ bool store_by_tma(const Arguments& args, const Tile& tile, const Sums<T>& sums,
-                                             const Finish& finish, int warp) {
+                                             const Finish<T>& finish, int warp) {
   char* staging = first_stage() + args.layout.staging + warp / 4 * T::kTokens * 128;
   const bool issues = threadIdx.x % 128 == 0;
   cute::tma_store_wait<0>();  // for the last tile's store to have read the staging; other threads have none

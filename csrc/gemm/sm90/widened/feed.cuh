@@ -20,10 +20,12 @@ __device__ __forceinline__ void load_stages(const Arguments& args, const Role& r
 
   Cursor stage;
   for_each_unit(args, [&](unsigned unit) {
-    const Tile tile = args.scheduler.locate(0, unit, role.tile_rank);
+    const Tile tile = args.scheduler.locate_dense(unit, role.tile_rank);
     if (unit < plan.clusters) {
       // The previous kernel may still write the weights: using them would be a race, moving them is not.
-      const int blocks = tile.row == 0 ? min(plan.prefetch_blocks, role.end_block - role.first_block) : 0;
+      const int blocks = tile.row == 0 && !T::kWideWeights
+                             ? min(plan.prefetch_blocks, role.end_block - role.first_block)
+                             : 0;
 #pragma unroll 1
       for (int k = first_k; k < first_k + blocks * (kBlockK / T::kStageK); ++k) {
         cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&args.w_map, k * T::kStageK, tile.column + weight_share,
@@ -45,7 +47,7 @@ __device__ __forceinline__ void load_stages(const Arguments& args, const Role& r
         }
       };
       stage.wait_free(barriers().stage_free);
-      load(args.w_map, shared_weights, weight_hint, T::kTokenBytes + weight_share * T::kStageK,
+      load(args.w_map, shared_weights, weight_hint, T::kTokenBytes + weight_share * T::kWeightRowBytes,
            k * T::kStageK, tile.column + weight_share);
 #pragma unroll
       for (int step = 0; step < T::kStageSteps; ++step) {
@@ -64,46 +66,44 @@ __device__ __forceinline__ void load_stages(const Arguments& args, const Role& r
   }
 }
 
-// A chunk is four words for each weight row. Bytes outside the matrix, spare ones among them, become 0.
+// A chunk is four words for each weight row; the bytes past its last group, spare ones too, become 0. The
+// scale warps take turns at 8 rows each.
 template <class T>
-__device__ __forceinline__ void load_scales(const Arguments& args, const Role& role) {
+__device__ __forceinline__ void load_scales(const Arguments& args, const Role& role, int warp) {
   const View& scales = args.params.w_scales;
   const GemmShape& shape = args.params.shape;
   const int lane = lane_index(), groups = (shape.k - 1) / kGroup + 1;
-  const auto row_of = [&](const Tile& tile, int row) {
-    return scales.row(tile.batch, args.block_n.divide(min(tile.column + row, shape.n - 1)));
-  };
+  const uint32_t chunks = address_of(first_stage() + args.layout.scales) + lane * 4;
 
   Cursor slot;
   for_each_unit(args, [&](unsigned unit) {
-    const Tile tile = args.scheduler.locate(0, unit, role.tile_rank);
+    const Tile tile = args.scheduler.locate_dense(unit, role.tile_rank);
+    const auto for_each_word = [&](int block, auto f) {
+      const char* words = scales.row(tile.batch, 0) + scales.scale_offset(4 * block);
+#pragma unroll 3
+      for (int top = 8 * warp; top < T::kWeights; top += 8 * kScaleWarps) {
+        const uint32_t row = args.block_n.divide(min(tile.column + top + lane / kChunkBlocks, shape.n - 1));
+        f(top, words + uint64_t{row} * uint32_t(scales.row_stride));
+      }
+    };
     if (unit < args.plan.clusters) {
-#pragma unroll 1
-      for (int row = lane; row < T::kWeights; row += 32)
-        asm volatile(
-            "prefetch.global.L2 [%0];" ::"l"(row_of(tile, row) + scales.scale_offset(4 * role.first_block)));
+      for_each_word(role.first_block + (role.end_block - 1 - role.first_block) * (lane % 4) / 3,
+                    [](int, const char* word) { asm volatile("prefetch.global.L2 [%0];" ::"l"(word)); });
       wait_for_previous_kernel();
     }
 #pragma unroll 1
-    for (int first = role.first_block; first < role.end_block;
-         first += kChunkBlocks, slot.advance(T::kScaleSlots)) {
-      const int block = min(first + lane % kChunkBlocks, role.end_block - 1),
-                bytes = min(groups - 4 * block, 4);
-      const int64_t offset = scales.scale_offset(4 * block);
-      const uint32_t to =
-          address_of(first_stage() + args.layout.scales) + slot.index * T::kChunkBytes + lane * 4;
+    for (int first = role.first_block; first < role.end_block; first += kChunkBlocks) {
+      const int block = min(first + lane % kChunkBlocks, role.end_block - 1);
       slot.wait_free(barriers().chunk_free);
-#pragma unroll 4
-      for (int top = 0; top < T::kWeights; top += 8) {
-        const int row = top + lane / kChunkBlocks;
-        asm volatile(
-            "cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to + top * kChunkBlocks * 4),
-            "l"(row_of(tile, row) + offset), "r"(tile.column + row < shape.n ? bytes : 0)
-            : "memory");
-      }
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
-                       address_of(&barriers().chunk_full[slot.index]))
-                   : "memory");
+      for_each_word(block, [&](int top, const char* word) {
+        const uint32_t to = chunks + slot.index * T::kChunkBytes + top * kChunkBlocks * 4;
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(word),
+                     "r"(min(groups - 4 * block, 4))
+                     : "memory");
+      });
+      const uint32_t full = address_of(&barriers().chunk_full[slot.index]);
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(full) : "memory");
+      slot.advance(T::kScaleSlots);
     }
   });
   asm volatile("cp.async.wait_all;" ::: "memory");

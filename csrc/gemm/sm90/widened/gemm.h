@@ -8,12 +8,15 @@
 
 namespace fp8blk::sm90::widened {
 
-// The length of a row of widened tokens.
+// The length of a widened row.
 constexpr int64_t widened_columns(int k) { return round_up(int64_t{k}, 16); }
 
 // Writes code x scale of the product's tokens as bf16, into aligned rows. Tokens that are floats are
 // quantized on the way.
 void launch_widen_tokens(const GemmParams& params, const View& tokens, cudaStream_t stream);
+
+// The same for the weights, under a plan whose variant has wide weights.
+void launch_widen_weights(const GemmParams& params, const View& weights, cudaStream_t stream);
 
 // Whether the kernel can read these weight scales, which it does four at a time.
 inline bool has_scale_words(const View& scales) {
@@ -23,8 +26,8 @@ inline bool has_scale_words(const View& scales) {
           (reinterpret_cast<uintptr_t>(scales.data) | scales.row_stride | scales.batch_stride) % 4 == 0);
 }
 
-// `tokens` are the widened ones, or `params.a` itself for a variant that quantizes.
-void launch_gemm(const GemmParams& params, const View& tokens, const Plan& plan, int device,
+// `wide` is what the variant's pass wrote, if it has one.
+void launch_gemm(const GemmParams& params, const View& wide, const Plan& plan, int device,
                  cudaStream_t stream);
 
 }  // namespace fp8blk::sm90::widened

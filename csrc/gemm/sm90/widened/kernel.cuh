@@ -1,13 +1,13 @@
 // MXFP8 on sm90. Hopper's FP8 tensor cores know no scales, and promoting after every 32 values of K leaves
 // them idle. But a code times a power of two is a bf16, so this kernel widens both operands and multiplies
-// those. Weights stay codes until they are in registers. Tokens are widened by a pass of their own
-// (widen_tokens.cu), or in shared memory. The kernel is persistent, and serves dense and batched products.
+// those. One operand is widened in registers, and the other in a pass of its own (passes.cu) or in shared
+// memory: see Form. The kernel is persistent, and serves dense and batched products.
 //
 //   warp            does                                                        file
-//   TMA             loads weight codes and tokens into the ring of stages       feed.cuh
-//   scale           loads weight scales into the ring of chunks                 feed.cuh
+//   TMA             loads weights and tokens into the ring of stages            feed.cuh
+//   scale (3)       loads weight scales into the ring of chunks                 feed.cuh
 //   quantizer (4)   in some variants: quantize and widen a stage's tokens       feed.cuh
-//   math            widen weights and multiply, then store the result           mainloop.cuh, epilogue.cuh
+//   math            widen their rows and multiply, then store the result        mainloop.cuh, epilogue.cuh
 //
 //   buffer        is ready at                               is free at
 //   stage         stage_full: TMA's bytes, or the           stage_free: the math warps of every CTA that
@@ -37,7 +37,7 @@ __device__ __forceinline__ void set_up(const Arguments& args, int warp) {
   } else if (warp == 1) {
     init(barriers().stage_free, T::kMathWarps * args.plan.cluster_rows * args.plan.cluster_columns);
   } else if (warp == 2) {
-    init(barriers().chunk_full, 32);
+    init(barriers().chunk_full, 32 * kScaleWarps);
     init(barriers().chunk_free, T::kMathWarps);
     barriers().inbox_full.init(1);
   } else if (warp == 3) {
@@ -59,10 +59,11 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Role&
   let_next_kernel_start();
   for_each_unit(args, [&](unsigned unit) {
     // Tall tiles have no registers to hold the bias in, and short ones no time to wait for it.
-    if constexpr (T::kStagesOutput) mainloop.run(sums, role.end_block - role.first_block);
-    const Tile tile = args.scheduler.locate(0, unit, role.tile_rank);
-    const Finish finish(args, tile, warp);
-    if constexpr (!T::kStagesOutput) mainloop.run(sums, role.end_block - role.first_block);
+    constexpr bool kShort = T::kFragments <= 4;
+    if constexpr (!kShort) mainloop.run(sums, role.end_block - role.first_block);
+    const Tile tile = args.scheduler.locate_dense(unit, role.tile_rank);
+    const Finish<T> finish(args, tile, warp);
+    if constexpr (kShort) mainloop.run(sums, role.end_block - role.first_block);
 
     uint32_t fragments = ~0u;
     if constexpr (T::kCanSplit) {
@@ -71,7 +72,7 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Role&
     if constexpr (T::kStagesOutput) {
       if (args.has_out_map && store_by_tma<T>(args, tile, sums, finish, warp)) return;
     }
-    store_by_lanes<T>(args, tile, sums, finish, warp, fragments);
+    finish.store_by_lanes(sums, fragments);
     // The next tile's first wgmma ignores them, but ptxas would keep them through the recomputing.
 #pragma unroll
     for (float& sum : sums) sum = 0;
@@ -105,8 +106,8 @@ __global__ void __maxnreg__(T::kLaunchRegisters) widened_kernel(const __grid_con
     set_registers<T, kFeedRegisters>();
     if (warp == T::kMathWarps) {
       if (cute::elect_one_sync()) load_stages<T>(args, role);
-    } else if (warp == T::kMathWarps + 1) {
-      load_scales<T>(args, role);
+    } else if constexpr (!T::kWideWeights) {
+      load_scales<T>(args, role, warp - T::kMathWarps - 1);
     }
   } else if constexpr (T::kQuantizes) {
     set_registers<T, T::kQuantizerRegisters>();

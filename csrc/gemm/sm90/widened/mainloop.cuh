@@ -1,6 +1,6 @@
-// The math warps' loop over K. A warp widens its 16 weight rows into registers, 64 values of K at a time,
-// while the tensor cores multiply the 64 before. Sums go in the order of K, so all variants give the same
-// bits as long as K is not split.
+// The math warps' loop over K. A warp widens its 16 rows into registers, 64 values of K at a time, while the
+// tensor cores multiply the 64 before. Sums go in the order of K, so all variants give the same bits as long
+// as K is not split.
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
@@ -12,34 +12,38 @@
 
 namespace fp8blk::sm90::widened {
 
-// Four values for each fragment f: value i is of the weight row lane / 4 + i / 2 * 8 among the warp's, and of
-// the token 8 f + lane % 4 * 2 + i % 2.
+// Four values for each fragment f: value i is of the warp's row lane / 4 + i / 2 * 8, and of the column
+// 8 f + lane % 4 * 2 + i % 2. Rows are weights and columns are tokens, but in the variants with wide weights.
 template <class T>
 using Sums = float[4 * T::kFragments];
 
-// sums (+)= 64 x 16 weights in registers times kTokens x 16 tokens in shared memory, which are K-major with
-// the 128-byte swizzle. Their address is in units of 16 bytes.
-template <int kTokens>
-__device__ __forceinline__ void wgmma(float (&sums)[kTokens / 2], const uint32_t (&weights)[4],
-                                      uint32_t tokens, bool accumulate) {
+// sums (+)= 64 x 16 values in registers times kColumns x 16 in shared memory, which are K-major with the
+// 128-byte swizzle. Their address is in units of 16 bytes.
+template <int kColumns>
+__device__ __forceinline__ void wgmma(float (&sums)[kColumns / 2], const uint32_t (&rows)[4],
+                                      uint32_t columns, bool accumulate) {
   using Value = cutlass::bfloat16_t;
-  using Shape = cute::Shape<cute::_64, cute::Int<kTokens>, cute::_16>;
+  using Shape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::_16>;
   using Mma = decltype(cute::SM90::GMMA::rs_op_selector<Value, Value, float, Shape>());
   constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{8 * 128 / 16} << 32;
   [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
-    Mma::fma(weights[0], weights[1], weights[2], weights[3], kLayout | tokens, sums[kIndices]...,
+    Mma::fma(rows[0], rows[1], rows[2], rows[3], kLayout | columns, sums[kIndices]...,
              accumulate ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero);
-  }(std::make_integer_sequence<int, kTokens / 2>{});
+  }(std::make_integer_sequence<int, kColumns / 2>{});
 }
 
 template <class T>
 class Mainloop {
+  using Rows = uint32_t[kStepK / 16][4];  // a thread's share of a step's wgmmas
+  static constexpr int kStepGroups = kStepK / kGroup;
+
  public:
   __device__ __forceinline__ Mainloop(const Arguments& args, int warp)
-      : args_(args), scales_(args.layout.scales + (warp * 16 * kChunkBlocks + lane_index()) * 4) {
-    // ldmatrix takes the address of 16 codes from each lane. A stage's weights are swizzled over its width.
-    const unsigned row = warp * 16 + lane_index() % 16, swizzle = T::kStageK == 128 ? row % 8 : row / 2 % 4;
-    codes_ = T::kTokenBytes + row * T::kStageK + (lane_index() / 16 ^ swizzle) * 16;
+      : args_(args), words_(args.layout.scales + (warp * 16 * kChunkBlocks + lane_index()) * 4) {
+    // ldmatrix takes the address of 16 bytes from each lane. A stage's rows are swizzled over their width.
+    constexpr int kRowBytes = T::kWeightRowBytes;
+    const unsigned row = warp * 16 + lane_index() % 16, swizzle = kRowBytes == 128 ? row % 8 : row / 2 % 4;
+    rows_ = (T::kWideWeights ? 0 : T::kTokenBytes) + row * kRowBytes + (lane_index() / 16 ^ swizzle) * 16;
     const int writers = args.plan.cluster_rows * args.plan.cluster_columns;
     const uint32_t own = address_of(barriers().stage_free);
     writer_barriers_ = lane_index() >= writers ? 0
@@ -48,31 +52,27 @@ class Mainloop {
   }
 
   __device__ __forceinline__ void run(Sums<T>& sums, int blocks) {
-    uint32_t chunk[2];  // for each of the thread's rows; a quad's lanes hold one K block each
+    Loaded loaded;
     int previous = -1;  // a stage that only the running wgmmas still read
+    if (T::kLoadsAhead) load(loaded, 0, 0);
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
-      if (block % kChunkBlocks == 0) take_chunk(chunk);
-      const uint32_t scales[] = {__shfl_sync(~0u, chunk[0], block, kChunkBlocks),
-                                 __shfl_sync(~0u, chunk[1], block, kChunkBlocks)};
 #pragma unroll
-      for (int half = 0; half < kBlockK / kStepK; ++half) {
+      for (int half = 0; half < 2; ++half) {
         const int step = half % T::kStageSteps;
-        if (step == 0) stage_.wait_full(barriers().stage_full);
-        const char* stage = first_stage() + stage_.index * T::kStageBytes;
-        uint32_t weights[kStepK / 16][4];
-        widen_step(weights, stage, step, scales, half);
+        if (!T::kLoadsAhead) load(loaded, block, half);
+        Rows rows;
+        widen(rows, loaded, half);
+        if (T::kLoadsAhead && block + half < blocks) load(loaded, block + half, 1 - half);
 
-        const uint32_t tokens = (address_of(stage + step * T::kBoxBytes) & 0x3FFFF) / 16;
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int i = 0; i < kStepK / 16; ++i)
-          wgmma<T::kTokens>(sums, weights[i], tokens + 2 * i, block > 0 || half > 0 || i > 0);
-        cute::warpgroup_commit_batch();
+        const int offset = T::kWideWeights ? T::kTokenBytes : step * T::kBoxBytes;
+        multiply(sums, rows, first_stage() + multiplied_ * T::kStageBytes + offset, block > 0 || half > 0);
         cute::warpgroup_wait<1>();
-
         if (step == 0) release(previous);
-        if (step == T::kStageSteps - 1) previous = stage_.index, stage_.advance(args_.plan.stages);
+        if (step == T::kStageSteps - 1) {
+          previous = multiplied_;
+          multiplied_ = !T::kLoadsAhead ? stage_.index : previous + 1 < args_.plan.stages ? previous + 1 : 0;
+        }
       }
     }
     cute::warpgroup_wait<0>();
@@ -82,34 +82,70 @@ class Mainloop {
   }
 
  private:
-  __device__ __forceinline__ void take_chunk(uint32_t (&chunk)[2]) {
-    slot_.wait_full(barriers().chunk_full);
-    const auto* words =
-        reinterpret_cast<const uint32_t*>(first_stage() + scales_ + slot_.index * T::kChunkBytes);
-    chunk[0] = words[0], chunk[1] = words[8 * kChunkBlocks];
-    warp_arrive(barriers().chunk_free[slot_.index]);
-    slot_.advance(T::kScaleSlots);
+  // A step's rows as they lie in shared memory, group by group.
+  using Loaded = std::conditional_t<T::kWideWeights, uint32_t[2][4], uint32_t[4]>[kStepGroups];
+
+  __device__ __forceinline__ void load(Loaded& loaded, int block, int half) {
+    if (!T::kWideWeights && half == 0) load_scales(block);
+    const int step = half % T::kStageSteps;
+    if (step == 0) stage_.wait_full(barriers().stage_full);
+    // The thread's four bytes of each of its two rows, and then of their next 16 bytes.
+    const auto load_32_bytes = [&](uint32_t (&words)[4], int index) {
+      const char* from = first_stage() + stage_.index * T::kStageBytes + (rows_ ^ index * 32);
+      cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(from), words[0], words[1],
+                                    words[2], words[3]);
+    };
+#pragma unroll
+    for (int group = 0; group < kStepGroups; ++group) {
+      if constexpr (T::kWideWeights) {
+        load_32_bytes(loaded[group][0], 2 * group), load_32_bytes(loaded[group][1], 2 * group + 1);
+      } else {
+        load_32_bytes(loaded[group], step * kStepGroups + group);
+      }
+    }
+    if (step == T::kStageSteps - 1) stage_.advance(args_.plan.stages);
   }
 
-  __device__ __forceinline__ void widen_step(uint32_t (&weights)[kStepK / 16][4], const char* stage, int step,
-                                             const uint32_t (&scales)[2], int half) const {
-    constexpr int kGroups = kStepK / kGroup;
+  __device__ __forceinline__ void load_scales(int block) {
+    if (block % kChunkBlocks == 0) {
+      slot_.wait_full(barriers().chunk_full);
+      const auto* words =
+          reinterpret_cast<const uint32_t*>(first_stage() + words_ + slot_.index * T::kChunkBytes);
+      chunk_[0] = words[0], chunk_[1] = words[8 * kChunkBlocks];
+      warp_arrive(barriers().chunk_free[slot_.index]);
+      slot_.advance(T::kScaleSlots);
+    }
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      uint32_t codes[4];  // of the two rows, and then of their next 16 values of K
-      const char* from = stage + (codes_ ^ (step * kGroups + group) * kGroup);
-      cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(from), codes[0], codes[1],
-                                    codes[2], codes[3]);
+    for (int i = 0; i < 2; ++i) scales_[i] = __shfl_sync(~0u, chunk_[i], block, kChunkBlocks);
+  }
+
+  __device__ __forceinline__ void widen(Rows& rows, const Loaded& loaded, int half) const {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const __nv_bfloat162 factors = weight_factors(scales[i % 2], half);
-        const __nv_bfloat16 factor = group == 0 ? factors.x : factors.y;
-        weights[2 * group + i / 2][i % 2] = widen_weights(codes[i], 0, factor);
-        weights[2 * group + i / 2][i % 2 + 2] = widen_weights(codes[i], 1, factor);
+    for (int group = 0; group < kStepGroups; ++group) {
+      if constexpr (T::kWideWeights) {
+        quantize_and_widen(loaded[group], rows + 2 * group);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const __nv_bfloat162 factors = weight_factors(scales_[i % 2], half);
+          const __nv_bfloat16 factor = group == 0 ? factors.x : factors.y;
+          rows[2 * group + i / 2][i % 2] = widen_weights(loaded[group][i], 0, factor);
+          rows[2 * group + i / 2][i % 2 + 2] = widen_weights(loaded[group][i], 1, factor);
+        }
       }
     }
 #pragma unroll
-    for (int i = 0; i < kStepK / 4; ++i) cute::warpgroup_fence_operand(weights[i / 4][i % 4]);
+    for (int i = 0; i < kStepK / 4; ++i) cute::warpgroup_fence_operand(rows[i / 4][i % 4]);
+  }
+
+  __device__ __forceinline__ void multiply(Sums<T>& sums, Rows& rows, const char* columns,
+                                           bool accumulate) const {
+    const uint32_t address = (address_of(columns) & 0x3FFFF) / 16;
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < kStepK / 16; ++i)
+      wgmma<8 * T::kFragments>(sums, rows[i], address + 2 * i, accumulate || i > 0);
+    cute::warpgroup_commit_batch();
   }
 
   // Lane i tells the i-th CTA that writes into this one's stages.
@@ -124,9 +160,12 @@ class Mainloop {
   }
 
   const Arguments& args_;
-  int scales_, codes_;        // the thread's offsets in the first chunk and in a stage
+  int words_, rows_;          // the thread's offsets in the first chunk and in a stage
   uint32_t writer_barriers_;  // 0 in lanes with no CTA to tell
-  Cursor stage_, slot_;
+  Cursor stage_, slot_;       // the next to be loaded
+  int multiplied_ = 0;        // the next stage to be multiplied
+  // For each of the thread's rows. A quad's lanes hold a K block of the chunk each.
+  uint32_t chunk_[2], scales_[2];
 };
 
 }  // namespace fp8blk::sm90::widened

@@ -40,28 +40,31 @@ __device__ __forceinline__ bool recompute(const Arguments& args, int batch, int 
   return true;
 }
 
-// A warp calls, once it has stored its sums for the 16 weights from `first_weight`. Bit f of `suspects[i]`
+// A warp calls, once it has stored its sums for the tile's 16 rows from `first_row`. Bit f of `suspects[i]`
 // marks the thread's value i in the fragment f.
-__device__ __forceinline__ void recompute_suspects(const Arguments& args, const Tile& tile, int first_weight,
+template <bool kRowsAreTokens>
+__device__ __forceinline__ void recompute_suspects(const Arguments& args, const Tile& tile, int first_row,
                                                    const uint32_t (&suspects)[4]) {
   uint32_t fragments = __reduce_or_sync(~0u, suspects[0] | suspects[1] | suspects[2] | suspects[3]);
-  __syncwarp();  // orders the stores
+  uint32_t given_up = 0;  // tokens: the warp's rows, or a fragment's columns
+  __syncwarp();           // orders the stores
 #pragma unroll 1
   for (; fragments != 0; fragments &= fragments - 1) {
     const int fragment = __ffs(fragments) - 1;
+    if (!kRowsAreTokens) given_up = 0;
 #pragma unroll 1
-    for (int token = 0; token < 8; ++token) {
-      const auto lanes_with = [&](int i) {
-        const uint32_t marks = token % 2 ? suspects[i + 1] : suspects[i];
-        return __ballot_sync(~0u, marks >> fragment & 1) >> token / 2 & 0x11111111;
-      };
-      // Bit 4 r stands for the weight row r, and the bit above it for the row r + 8.
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t marks = i == 0 ? suspects[0] : i == 1 ? suspects[1] : i == 2 ? suspects[2] : suspects[3];
 #pragma unroll 1
-      for (uint32_t rows = lanes_with(0) | lanes_with(2) << 1; rows != 0; rows &= rows - 1) {
-        const int bit = __ffs(rows) - 1;
-        if (!recompute(args, tile.batch, tile.row + 8 * fragment + token,
-                       first_weight + bit / 4 + bit % 2 * 8))
-          break;
+      for (uint32_t lanes = __ballot_sync(~0u, marks >> fragment & 1); lanes != 0; lanes &= lanes - 1) {
+        const int lane = __ffs(lanes) - 1, row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
+        const uint32_t token_bit = 1 << (kRowsAreTokens ? row : column);
+        if (given_up & token_bit) continue;
+        const int down = first_row + row, across = 8 * fragment + column;
+        if (!recompute(args, tile.batch, tile.row + (kRowsAreTokens ? down : across),
+                       tile.column + (kRowsAreTokens ? across : down))) {
+          given_up |= token_bit;
+        }
       }
     }
   }

@@ -14,19 +14,24 @@ namespace fp8blk::sm90::widened {
 template <int kIndex>
 struct Traits {
   static constexpr Variant kVariant = kVariants[kIndex];
-  static constexpr int kTokens = kVariant.tokens, kWeights = kVariant.weights(), kFragments = kTokens / 8;
+  static constexpr int kTokens = kVariant.tokens(), kWeights = kVariant.weights();
+  static constexpr int kFragments = kVariant.columns / 8;
+  static constexpr bool kLoadsAhead = kVariant.loads_ahead;
+  static constexpr bool kWideWeights = kVariant.wide_weights();
   static constexpr int kMathWarps = 4 * kVariant.math_groups;
   static constexpr int kLaunchRegisters = kVariant.launch_registers();
   static constexpr int kMathRegisters = kVariant.math_registers;
   static constexpr int kQuantizerRegisters = kVariant.quantizer_registers;
-  static constexpr bool kQuantizes = kVariant.quantizes(), kCanSplit = kVariant.can_split();
+  static constexpr bool kQuantizes = kVariant.form == Form::kQuantizing, kCanSplit = kVariant.can_split();
   static constexpr bool kStagesOutput = kVariant.stages_output();
   static constexpr int kStageK = kVariant.stage_k(), kStageSteps = kStageK / kStepK;
   static constexpr int kBoxBytes = kTokens * kStepK * 2;  // a stage is its boxes of tokens, then its weights
   static constexpr int kTokenBytes = kVariant.token_bytes(), kStageBytes = kVariant.stage_bytes();
+  static constexpr int kWeightRowBytes = kStageK * kVariant.weight_bytes();
   static constexpr int kScaleSlots = kVariant.scale_slots(), kChunkBytes = kVariant.chunk_bytes();
 
-  static_assert(kTokens % 16 == 0 && kFragments <= 32 && kLaunchRegisters * kVariant.threads() <= 65536);
+  static_assert(kVariant.columns % 16 == 0 && kFragments <= 32 &&
+                kLaunchRegisters * kVariant.threads() <= 65536);
 };
 
 struct Barriers {

@@ -12,6 +12,10 @@ constexpr int kWeightShift = 3;
 constexpr uint32_t kHugeExponent = 127 + 105;
 constexpr uint32_t kBothHalves = 0x00010001;
 
+__device__ __forceinline__ __nv_bfloat162 as_pair(uint32_t bits) {
+  return reinterpret_cast<const __nv_bfloat162&>(bits);
+}
+
 // The two codes in a word's low half, or in its high one.
 __device__ __forceinline__ float2 decode_pair(uint32_t codes, int half) {
   uint16_t halves[2];
@@ -28,14 +32,14 @@ __device__ __forceinline__ uint32_t high_halves(float low, float high) {
 __device__ __forceinline__ __nv_bfloat162 weight_factors(uint32_t scales, int half) {
   const uint32_t exponents = __byte_perm(scales, 0, half ? 0x4342 : 0x4140);
   const uint32_t bits = __vminu2(exponents + kWeightShift * kBothHalves, 255 * kBothHalves) << 7;
-  return reinterpret_cast<const __nv_bfloat162&>(bits);
+  return as_pair(bits);
 }
 
 // Shifting the bits into place would be no shorter, and would lose NaN codes.
 __device__ __forceinline__ uint32_t widen_weights(uint32_t codes, int half, __nv_bfloat16 factor) {
   const float2 values = decode_pair(codes, half);
   const uint32_t bits = high_halves(values.x, values.y);
-  const __nv_bfloat162 product = __hmul2(reinterpret_cast<const __nv_bfloat162&>(bits), {factor, factor});
+  const __nv_bfloat162 product = __hmul2(as_pair(bits), {factor, factor});
   return reinterpret_cast<const uint32_t&>(product);
 }
 
@@ -69,40 +73,64 @@ __device__ __forceinline__ WideStrip widen_tokens(const QuantizedStrip& strip) {
   return WideStrip(pairs);
 }
 
-// Gives the values of quantize_strip() and then widen_tokens(), in a third of the instructions: with a power
-// of two as the scale, that is rounding to four bits, or to a multiple of the least code. A group lies in two
-// neighbouring lanes, and the whole warp must call.
+// With a power of two as the scale, quantizing and widening a bf16 is rounding it to four bits, or to a
+// multiple of the least code. That takes a third of the instructions of quantize_strip() and widen_tokens(),
+// and gives the same values. These work on two bf16 at a time.
+
+// The larger magnitudes, with any sign, or NaN.
+__device__ __forceinline__ uint32_t larger(uint32_t a, uint32_t b) {
+  uint32_t result;
+  asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
+__device__ __forceinline__ __nv_bfloat162 power_of_two(int exponent) {
+  return as_pair((127 + exponent) * (kBothHalves << 7));
+}
+
+// The least normal code, 2^-6, times the scale of a group with this amax; Inf from kHugeExponent on.
+__device__ __forceinline__ __nv_bfloat162 least_normals(uint32_t amax) {
+  // 448 is 1.75 x 2^8, so the scale is 2^-8 times amax's power of two, or twice that past 1.75.
+  static_assert(kDefaultEps > 0x1p-34f && kDefaultEps <= 0x1.Cp-34f);
+  const __nv_bfloat162 power =
+      __hmax2(as_pair((amax & 0x7FFF7FFF) + 0x1F * kBothHalves & 0x7F807F80), power_of_two(-34));
+  constexpr int kHeadroom = 255 - 8 - kHugeExponent;
+  return __hmul2(__hmul2(power, power_of_two(kHeadroom)), power_of_two(-kHeadroom - 8 - 6));
+}
+
+// Adding 24 times a value's power of two leaves room for just four of its bits.
+__device__ __forceinline__ uint32_t round_to_codes(uint32_t values, __nv_bfloat16 least_normal) {
+  const __nv_bfloat162 power = __hmax2(as_pair(values & 0x7F807F80), {least_normal, least_normal});
+  const __nv_bfloat162 plus_24 = as_pair(0x41C0 * kBothHalves), minus_24 = as_pair(0xC1C0 * kBothHalves);
+  const __nv_bfloat162 rounded = __hfma2(power, minus_24, __hfma2(power, plus_24, as_pair(values)));
+  return reinterpret_cast<const uint32_t&>(rounded);
+}
+
+// A group lies in two neighbouring lanes, and the whole warp must call.
 __device__ __forceinline__ WideStrip quantize_and_widen(const RawStrip<Element::kBFloat16>& raw) {
-  const auto larger = [](uint32_t a, uint32_t b) {
-    uint32_t result;  // in magnitude, with any sign
-    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
-    return result;
-  };
-  const auto fma = [](uint32_t a, uint32_t b, uint32_t c) {
-    uint32_t result;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-    return result;
-  };
   const uint32_t (&x)[8] = raw.words;
   uint32_t amax =
       larger(larger(larger(x[0], x[1]), larger(x[2], x[3])), larger(larger(x[4], x[5]), larger(x[6], x[7])));
   amax = larger(amax, __shfl_xor_sync(~0u, amax, 1));
-  amax = larger(amax, amax >> 16) & 0x7FFF;
-
-  // 448 is 1.75 x 2^8, so the scale is 2^-8 times amax's power of two, or twice that past 1.75.
-  static_assert(kDefaultEps > 0x1p-34f && kDefaultEps <= 0x1.Cp-34f);
-  const uint32_t exponent = max((amax + 0x1F) >> 7, 127u - 34) - 8;
-  const uint32_t least_normal = exponent < kHugeExponent ? (exponent - 6) * (kBothHalves << 7) : 0x7F807F80;
-
-  // Adding 24 times a value's power of two leaves room for just four of its bits.
-  constexpr uint32_t kPlus24 = 0x41C0 * kBothHalves, kMinus24 = 0xC1C0 * kBothHalves;
+  const __nv_bfloat16 least_normal = least_normals(larger(amax, amax >> 16)).x;
   uint32_t pairs[8];
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const uint32_t power = __vmaxu2(x[i] & 0x7F807F80, least_normal);
-    pairs[i] = fma(power, kMinus24, fma(power, kPlus24, x[i]));
-  }
+  for (int i = 0; i < 8; ++i) pairs[i] = round_to_codes(x[i], least_normal);
   return WideStrip(pairs);
+}
+
+// The same for a group of two rows as two wgmmas take it: the even registers of a quad's lanes hold one row,
+// and the odd ones the other.
+__device__ __forceinline__ void quantize_and_widen(const uint32_t (&x)[2][4], uint32_t (*wide)[4]) {
+  const auto of_row = [&](int i) {
+    return larger(larger(x[0][i], x[0][i + 2]), larger(x[1][i], x[1][i + 2]));
+  };
+  const uint32_t own =
+      larger(__byte_perm(of_row(0), of_row(1), 0x5410), __byte_perm(of_row(0), of_row(1), 0x7632));
+  const auto of_lane = [&](int distance) { return __shfl_xor_sync(~0u, own, distance); };
+  const __nv_bfloat162 least = least_normals(larger(larger(own, of_lane(1)), larger(of_lane(2), of_lane(3))));
+#pragma unroll
+  for (int i = 0; i < 8; ++i) wide[i / 4][i % 4] = round_to_codes(x[i / 4][i % 4], i % 2 ? least.y : least.x);
 }
 
 // Codes and scale of a strip of a matrix of codes, with zeros outside the matrix.

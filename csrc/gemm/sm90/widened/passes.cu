@@ -1,0 +1,76 @@
+// The passes that widen an operand ahead of the product: a thread for each strip.
+#include "gemm/sm90/widened/gemm.h"
+#include "gemm/sm90/widened/widen.cuh"
+
+namespace fp8blk::sm90::widened {
+namespace {
+
+template <Element kElement, bool kRegular>
+__global__ void __launch_bounds__(kStripThreads, kRegular ? 8 : 4)
+    widen_token_strips(const __grid_constant__ GemmParams params, const View tokens, int strips) {
+  const GemmShape& shape = params.shape;
+  const auto rows_of = [&](int64_t) { return int64_t{shape.m}; };
+  let_next_kernel_start();
+  for_each_strip<kRegular>(shape.batches, strips, rows_of, [&](StripPlace place) {
+    // Bottom up: L2 holds the rows that were written last, both for this kernel and for the product.
+    place.row = shape.m - 1 - place.row;
+    auto* to = reinterpret_cast<uint4*>(tokens.row(place.batch, place.row) + 2 * int64_t{place.column});
+    const WideStrip strip = [&] {
+      if constexpr (kElement == Element::kBFloat16) {
+        const StripSource<kElement, kRegular> source(params.a, place, shape.k);
+        wait_for_previous_kernel();
+        return quantize_and_widen(source.load());
+      } else {
+        wait_for_previous_kernel();
+        return widen_tokens(load_tokens<kElement>(params, place));
+      }
+    }();
+    if (place.in_matrix && place.column < shape.k) to[0] = strip.even, to[1] = strip.odd;
+  });
+}
+
+__global__ void __launch_bounds__(kStripThreads, 8)
+    widen_weight_strips(const __grid_constant__ GemmParams params, const View weights, int strips,
+                        Divisor block_n) {
+  const GemmShape& shape = params.shape;
+  const auto rows_of = [&](int64_t) { return shape.n; };
+  let_next_kernel_start();
+  for_each_strip<true>(shape.batches, strips, rows_of, [&](const StripPlace& place) {
+    auto* to = reinterpret_cast<uint4*>(weights.row(place.batch, place.row) + 2 * place.column);
+    wait_for_previous_kernel();
+    const auto [codes, scale] =
+        load_quantized(params.w, params.w_scales, block_n.divide(place.row), place, shape.k);
+    const __nv_bfloat16 factor = weight_factors(__float_as_uint(scale) >> 23, 0).x;
+    const auto widen = [&](uint32_t a, uint32_t b) {
+      return uint4{widen_weights(a, 0, factor), widen_weights(a, 1, factor), widen_weights(b, 0, factor),
+                   widen_weights(b, 1, factor)};
+    };
+    if (place.in_matrix) to[0] = widen(codes.x, codes.y), to[1] = widen(codes.z, codes.w);
+  });
+}
+
+}  // namespace
+
+void launch_widen_weights(const GemmParams& params, const View& weights, cudaStream_t stream) {
+  const GemmShape& shape = params.shape;
+  const int strips = ceil_div(shape.k, kStrip);
+  launch(widen_weight_strips,
+         {dim3(blocks_for(shape.n * strips, kStripThreads), shape.batches), kStripThreads}, stream, params,
+         weights, strips, Divisor(shape.block_n));
+}
+
+void launch_widen_tokens(const GemmParams& params, const View& tokens, cudaStream_t stream) {
+  const GemmShape& shape = params.shape;
+  const QuantizeParams grid{.shape = {shape.batches, shape.m, shape.k, 1, kGroup},
+                            .x = params.a,
+                            .codes = {.column_stride = 1},
+                            .eps = kDefaultEps};
+  auto kernel = widen_token_strips<Element::kBFloat16, true>;
+  if (params.a.element != Element::kBFloat16 || !is_regular(grid)) {
+    with_token_type(params.a.element,
+                    [&](auto element) { kernel = widen_token_strips<decltype(element)::value, false>; });
+  }
+  launch(kernel, strip_launch_shape(grid), stream, params, tokens, strips_in_row(grid));
+}
+
+}  // namespace fp8blk::sm90::widened

@@ -84,6 +84,14 @@ def test_descriptors_stay_in_uniform_registers(kernels):
         assert count(mainloop(code), "R2UR") < 2 * count(code, "QGMMA"), variant
 
 
+def test_the_mxfp8_kernels_neither_spill_nor_await_each_wgmma():
+    for variant, code in variants(
+        "90a", r"_ZN6fp8blk4sm907widened14widened_kernelINS1_6TraitsILi(\d+)E"
+    ).items():
+        assert count(code, "STL") + count(code, "LDL") == 0, variant
+        assert count(code, "HGMMA") > 2 * count(code, "WARPGROUP.DEPBAR"), variant
+
+
 def test_only_the_gemms_differ_between_architectures():
     """The quantizers and moe's kernels are there for both, and neither has the other's GEMM."""
 

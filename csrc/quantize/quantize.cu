@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(kStripThreads, kRegular ? 6 : 4)
     const float scale = load_float(params.scales.row(place.batch, 0), params.scales.element);
     Strip values;
     raw.widen(values);
-    store_codes<kRegular>(params, place, encode_saturating(values, scale));
+    StripTarget(params, place).store_codes<kRegular>(encode_saturating(values, scale));
   });
 }
 

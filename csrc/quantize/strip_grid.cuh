@@ -51,25 +51,6 @@ __device__ __forceinline__ QuantizedStrip quantize_strip(const QuantizeParams& p
                                    params.format);
 }
 
-template <bool kRegular = false>
-__device__ __forceinline__ void store_codes(const QuantizeParams& params, const StripPlace& place,
-                                            uint4 strip) {
-  if (!place.in_matrix) return;
-  const int count = int(params.shape.columns) - place.column;
-  char* codes = params.codes.row(place.batch, place.row) + place.column;
-  if (count >= kStrip && (kRegular || reinterpret_cast<uintptr_t>(codes) % 16 == 0)) {
-    *reinterpret_cast<uint4*>(codes) = strip;
-  } else if constexpr (!kRegular) {
-    uint4 rest = strip;
-#pragma unroll 1
-    for (int i = 0; i < min(count, kStrip); ++i) {
-      codes[i] = rest.x;
-      rest = {__funnelshift_r(rest.x, rest.y, 8), __funnelshift_r(rest.y, rest.z, 8),
-              __funnelshift_r(rest.z, rest.w, 8), rest.w >> 8};
-    }
-  }
-}
-
 // Where a strip's codes and scale go, found apart from the store so that it can be worked out before the
 // wait.
 class StripTarget {
@@ -92,11 +73,11 @@ class StripTarget {
   }
 
   template <bool kRegular = true>
-  __device__ __forceinline__ void store(const QuantizeParams& params, const QuantizedStrip& strip) const {
+  __device__ __forceinline__ void store_codes(uint4 codes) const {
     if (count_ >= kStrip && (kRegular || reinterpret_cast<uintptr_t>(codes_) % 16 == 0)) {
-      *reinterpret_cast<uint4*>(codes_) = strip.codes;
+      *reinterpret_cast<uint4*>(codes_) = codes;
     } else if constexpr (!kRegular) {
-      uint4 rest = strip.codes;
+      uint4 rest = codes;
 #pragma unroll 1
       for (int i = 0; i < min(count_, kStrip); ++i) {
         codes_[i] = rest.x;
@@ -104,6 +85,11 @@ class StripTarget {
                 __funnelshift_r(rest.z, rest.w, 8), rest.w >> 8};
       }
     }
+  }
+
+  template <bool kRegular = true>
+  __device__ __forceinline__ void store(const QuantizeParams& params, const QuantizedStrip& strip) const {
+    store_codes<kRegular>(strip.codes);
     if (has_scale_) store_scale(scale_, params.scales.element, count_ > 0 ? strip.scale : 0.0f);
   }
 

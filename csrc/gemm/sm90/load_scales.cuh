@@ -181,15 +181,20 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
   Control& control = control_block();
   if (args.has_cluster) cute::cluster_arrive_relaxed();
   Tile tile = first_tile(args, role);
-  bool met = false;
+  bool met = false, in_cluster = !args.has_cluster;
   const auto meet = [&] {
     if (!met) meet_set_up_warps(warp);
     met = true;
   };
+  // After the first chunk, and before any wait for another warp: racecheck holds them all until this.
+  const auto join_cluster = [&] {
+    if (!in_cluster) meet_cluster(args);
+    in_cluster = true;
+  };
   Cursor chunk, slot;
   for (bool my_turn = warp == 0, first = args.has_first_wave;; slot.advance(kTileSlots), first = false) {
     if (!first) {
-      meet();
+      meet(), join_cluster();
       slot.wait_full(control.tile_full);
       tile = control.tiles[slot.index];
       if (!tile.exists()) break;
@@ -239,6 +244,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
         __syncwarp();
         if (lane_index() == 0) full.arrive_and_expect_tx(tokens.bytes_in_flight());
       }
+      join_cluster();
       my_turn = !my_turn;
       chunk.advance(kChunkSlots);
     }
@@ -246,7 +252,6 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
     if (warp == 1 && args.has_columns) load_columns<T>(args, tile, slot.index);
     warp_arrive(control.tile_free[slot.index]);
   }
-  meet_cluster(args);
 }
 
 }  // namespace fp8blk::sm90

@@ -7,6 +7,7 @@
 #include "gemm/sm90/gemm.h"
 #include "ops/product_sm100.h"
 #include "ops/product_widened.h"
+#include "ops/remembered_plan.h"
 #include "quantize/quantize.h"
 
 namespace fp8blk::ops {
@@ -31,26 +32,6 @@ void require_kernel_for(Sizes weight, BlockSize block, Backend backend) {
     throw Unsupported("block_size is " + show(block) +
                       ", expected (128, 128) or (1, 128) with backend 'cutlass'; use backend='auto'");
   }
-}
-
-// Choosing takes several microseconds, and a model repeats a few shapes.
-const sm90::Plan& remembered_plan(const sm90::PlanRequest& request, int device) {
-  struct Entry {
-    int device = -1;
-    sm90::PlanRequest request;
-    sm90::Plan plan;
-  };
-  constexpr int kSlotBits = 9;
-  thread_local std::vector<Entry> entries(1 << kSlotBits);
-  uint64_t hash = request.can_quantize;
-  for (const int value : {request.shape.m, request.shape.n, request.shape.k, request.expected_m}) {
-    hash = (hash ^ hash >> 29 ^ value) * 0x9E3779B97F4A7C15;
-  }
-  Entry& entry = entries[hash >> (64 - kSlotBits)];
-  if (entry.device != device || entry.request != request) {
-    entry = {device, request, sm90::choose_plan(request, sm90::capacity_of(device))};
-  }
-  return entry.plan;
 }
 
 }  // namespace
@@ -102,9 +83,9 @@ void Product::expect(int64_t batches, int64_t rows) {
 
 sm90::Plan Product::plan() const {
   call_.stream();  // makes the device current
-  return remembered_plan({params.shape, expected_batches_, expected_m_, can_quantize_,
-                          options_.batch_invariant, options_.num_sms},
-                         call_.device());
+  return remembered_plan<sm90::PlanRequest>({params.shape, expected_batches_, expected_m_, can_quantize_,
+                                             options_.batch_invariant, options_.num_sms},
+                                            call_.device());
 }
 
 bool Product::quantizes(const View& x) {

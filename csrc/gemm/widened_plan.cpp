@@ -8,6 +8,7 @@ namespace fp8blk::sm90::widened {
 namespace {
 
 constexpr int kBandRows = 2048;
+constexpr int kShortK = 1024;  // up to which twice as many tokens stay in L2
 constexpr int64_t kMostWideWeights = 1 << 26;
 
 // In microseconds, or for each one. Fitted to an H100, as the variants' block_time is.
@@ -60,9 +61,10 @@ bool complete(Plan& plan, const Request& request, const Capacity& capacity, int 
   const int unit_rows = variant.tokens() * plan.cluster_rows;
   // Few weights stay in L2 while the tokens pass once.
   const bool weights_stay = int64_t{shape.n} * shape.k <= kPrefetchBytes && shape.n < 2 * shape.m;
-  plan.band = weights_stay ? 1 : ceil_div(std::min(shape.m, kBandRows), unit_rows);
+  const int band_rows = shape.k <= kShortK ? 2 * kBandRows : kBandRows;
+  plan.band = weights_stay ? 1 : ceil_div(std::min(shape.m, band_rows), unit_rows);
   plan.stream_weights = shape.m <= unit_rows;
-  plan.prefetch_blocks = 4;
+  plan.prefetch_blocks = 2;
   return true;
 }
 

@@ -61,6 +61,8 @@ def finish_gpu_work(request):
             if IS_XDIST_WORKER:
                 os._exit(1)  # a fault ruins the CUDA context; xdist reports this test and starts a new worker
             raise
+        if IS_XDIST_WORKER and torch.cuda.memory_reserved() > 1 << 31:
+            torch.cuda.empty_cache()  # the other workers share the GPU
 
 
 @pytest.fixture

@@ -122,3 +122,19 @@ def test_non_finite_row_touches_no_other(device, value, static, m):
     others = torch.arange(m, device=device) != 2
     assert not out[2].isfinite().any()
     assert_same_bits(out[others], clean[others])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [100, 640, 2000, 4224])
+@pytest.mark.parametrize("block_size", [(-1, -1), (1, -1)], ids=str)
+def test_scales_that_do_not_change_along_k_serve_tile_after_tile(block_size, k):
+    """The kernel does not load them again, so each SM gets many tiles here."""
+    w, scale = weight(1000, k, "cuda", block_size), torch.tensor(2.0**-6, device="cuda")
+    for m in (5, 900):
+        x = (torch.randn(m, k, device="cuda") / scale).clamp(-448, 448).to(FP8).bfloat16() * scale.bfloat16()
+        per_token = oracle.values(*oracle.quantize(x.cpu(), (1, -1)), (1, -1)).cuda()
+        with fp8blk.config(num_sms=3):
+            assert_product(
+                fp8blk.linear(x, *w[:2], block_size=block_size, input_scale=scale), x.double(), w.values
+            )
+            assert_product(fp8blk.linear(x, *w[:2], block_size=block_size), per_token, w.values)

@@ -132,6 +132,9 @@ void launch_gemm(const GemmParams& params, const Plan& plan, int device, cudaStr
   args.block_n = Divisor(params.shape.block_n), args.splits = Divisor(plan.splits);
   if (params.token_flags != nullptr) args.stream = plan.token_stream(params.shape);
   args.scales_columns = params.shape.scales_columns();
+  args.has_constant_scales = params.shape.block_k >= params.shape.k &&
+                             params.shape.block_n >= params.shape.n && params.shape.batches == 1 &&
+                             params.a_scales.row_stride == 0;
   args.has_columns = args.scales_columns || params.bias.data != nullptr;
   args.groups = scale_groups(params.shape, variant);
   describe_operands(args);

@@ -144,15 +144,28 @@ __device__ __forceinline__ void load_columns(const Arguments& args, const Tile& 
   const Shared<T> shared{args.layout};
   const GemmParams& params = args.params;
   wait_for_inputs(args);
-#pragma unroll 2
-  for (int i = lane_index(); i < T::kWeights; i += 32) {
-    const int column = min(tile.column + i, params.shape.n - 1);
-    if (params.bias.data != nullptr)
-      shared.bias(slot)[i] = load_float(params.bias.at(tile.batch, 0, column), params.bias.element);
-    if (args.scales_columns) {
-      shared.column_scales(slot)[i] =
-          load_float(params.w_scales.row(tile.batch, args.block_n.divide(column)), params.w_scales.element);
+  // All loads are issued before any is used.
+  const auto copy = [&](Element element, float* to, auto address_of_column) {
+    uint32_t bits[ceil_div(T::kWeights, 32)];
+    const int first = recomputed_from(lane_index());
+    with_bits_type(element, [&]<class Bits>(Bits) {
+#pragma unroll
+      for (int i = 0; 32 * i < T::kWeights; ++i) {
+        const int column = min(tile.column + first + 32 * i, params.shape.n - 1);
+        bits[i] = __ldcg(reinterpret_cast<const Bits*>(address_of_column(column)));
+      }
+    });
+#pragma unroll
+    for (int i = 0; 32 * i < T::kWeights; ++i) {
+      if (first + 32 * i < T::kWeights) to[first + 32 * i] = bits_to_float(bits[i], element);
     }
+  };
+  if (params.bias.data != nullptr)
+    copy(params.bias.element, shared.bias(slot),
+         [&](int column) { return params.bias.at(tile.batch, 0, column); });
+  if (args.scales_columns) {
+    copy(params.w_scales.element, shared.column_scales(slot),
+         [&](int column) { return params.w_scales.row(tile.batch, args.block_n.divide(column)); });
   }
   warp_arrive(control_block().columns_full[slot]);
 }
@@ -192,6 +205,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
     in_cluster = true;
   };
   Cursor chunk, slot;
+  int stale_slots = kChunkSlots;
   for (bool my_turn = warp == 0, first = args.has_first_wave;; slot.advance(kTileSlots), first = false) {
     if (!first) {
       meet(), join_cluster();
@@ -208,7 +222,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
       weight_rows[i] = params.w_scales.row(tile.batch, args.block_n.divide(row));
     }
     // With one group along K, a slot that has had a chunk of this tile holds what the next one would bring.
-    const int fresh_end = role.blocks.begin + kChunkSlots * T::kChunkBlocks;
+    if (!args.has_constant_scales) stale_slots = kChunkSlots;
 
 #pragma unroll 1
     for (int block = role.blocks.begin; block < role.blocks.end; block += T::kChunkBlocks) {
@@ -230,13 +244,13 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
         } else {
           wait_for_previous_kernel();
         }
-        if (args.groups.last > 0 || block < fresh_end) {
+        if (args.groups.last > 0 || stale_slots > 0) {
           if constexpr (!WeightCarrier::kAimsAhead) aim_weights();
           weights.load(params.w_scales.element);
           if constexpr (TokenScales<T>::kFew) {
             few.load(params.a_scales.element), few.store(params.a_scales.element, false, to_tokens);
           } else if constexpr (!T::kQuantizes) {
-            const bool in_first_lap = first && block < fresh_end && tokens.bytes_in_flight() > 0;
+            const bool in_first_lap = first && stale_slots > 0 && tokens.bytes_in_flight() > 0;
             if (!in_first_lap) tokens.copy(tile, block * T::kParts, to_tokens, full);
           }
           weights.store(params.w_scales.element, args.scales_columns, to_weights);
@@ -245,7 +259,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
         if (lane_index() == 0) full.arrive_and_expect_tx(tokens.bytes_in_flight());
       }
       join_cluster();
-      my_turn = !my_turn;
+      my_turn = !my_turn, stale_slots = max(stale_slots - 1, 0);
       chunk.advance(kChunkSlots);
     }
     meet();

@@ -87,7 +87,13 @@ def test_a_wheel_built_without_nvcc_runs_the_cpu_ops(source, tmp_path):
 
     (distribution,) = importlib.metadata.distributions(path=[str(site)])
     assert [needed for needed in distribution.requires if "extra ==" not in needed] == ["torch>=2.10"]
-    assert distribution.metadata.get_all("Provides-Extra") == ["models", "plots"]
+    assert distribution.metadata.get_all("Provides-Extra") == [
+        "deep-gemm",
+        "flashinfer",
+        "models",
+        "plots",
+        "triton",
+    ]
     assert [(entry.name, entry.value) for entry in distribution.entry_points] == [
         ("fp8blk", "fp8blk._command:main")
     ]

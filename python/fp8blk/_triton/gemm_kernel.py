@@ -211,7 +211,9 @@ def sum_splits(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
     for split in tl.static_range(MOST_SPLITS):
-        total += tl.load(partials + (split * rows + row) * n + columns, (columns < n) & (split < splits), 0.0)
+        # Not `& (split < splits)`: Triton 3.9's interpreter refuses a mask made with a scalar condition.
+        live = columns < tl.where(split < splits, n, 0)
+        total += tl.load(partials + (split * rows + row) * n + columns, live, 0.0)
     if bias is not None:
         total += to_float(tl.load(bias + row // rows_a_weight % weights * n + columns, columns < n))
     store_rounded(out + row * n + columns, total, columns < n)

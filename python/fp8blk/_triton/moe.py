@@ -80,7 +80,7 @@ def _combine_slots(
         expert = tl.load(ids + slot)
         valid = (expert >= 0) & (expert < experts)
         source = tl.load(slot_rows + slot, valid, other=0).to(tl.int64)
-        values = to_float(tl.load(y + source * hidden + columns, valid & (columns < hidden)))
+        values = to_float(tl.load(y + source * hidden + columns, columns < tl.where(valid, hidden, 0)))
         weight = factor if slot_weights is None else to_float(tl.load(slot_weights + slot)) * factor
         total += tl.where(valid, values * weight, 0.0)
     store_rounded(out + row * hidden + columns, total, columns < hidden)

@@ -39,7 +39,7 @@ def store_scales(
         word = (rows + group // 4 * stride).to(tl.pointer_type(tl.uint8))
         tl.store(word + group % 4, (scales.to(tl.int32, bitcast=True) >> 23).to(tl.uint8), mask)
         for byte in tl.static_range(1, 4):
-            tl.store(word + byte, 0, mask & (group == groups - 1) & (byte > group % 4))
+            tl.store(word + byte, 0, tl.where((group == groups - 1) & (byte > group % 4), mask, False))
     else:
         tl.store(rows + group * stride, scales, mask)
 

@@ -2,10 +2,8 @@
 
     python tests/racecheck.py [PART PARTS]      `1 4` makes the second of every four calls
 
-Two things that the GEMM does are beyond racecheck 2025.3:
-- A warp's lanes meet at `__syncwarp`, and lane 0 arrives on a barrier for them all. racecheck reports the
-  other lanes' accesses as races, so those are passed over.
-- A launch with clusters never ends under it, so every product here runs on one SM.
+A warp's lanes meet at `__syncwarp`, and lane 0 arrives on a barrier for them all. racecheck 2025.3 reports
+the other lanes' accesses as races, so those are passed over. Every product here runs on one SM.
 """
 
 import collections

@@ -94,9 +94,11 @@ def test_a_wheel_built_without_nvcc_runs_the_cpu_ops(source, tmp_path):
         "plots",
         "triton",
     ]
-    assert [(entry.name, entry.value) for entry in distribution.entry_points] == [
-        ("fp8blk", "fp8blk._command:main")
-    ]
+    assert {entry.group: (entry.name, entry.value) for entry in distribution.entry_points} == {
+        "console_scripts": ("fp8blk", "fp8blk._command:main"),
+        "sglang.srt.plugins": ("fp8blk", "fp8blk.hosts._plugins:sglang"),
+        "vllm.general_plugins": ("fp8blk", "fp8blk.hosts._plugins:vllm"),
+    }
     assert "NVIDIA" in distribution.read_text("licenses/third_party/cutlass/LICENSE.txt")
     assert "Apache License" in distribution.read_text("licenses/LICENSE")
     assert (site / "fp8blk/py.typed").exists()

@@ -53,7 +53,7 @@ double beside_token_stream(double product, double units, const GemmShape& shape,
                            const Capacity& capacity, const CostConstants& c) {
   const double all = double(shape.m) * shape.k / kMegabyte;
   const double wide = plan.quantizer_starts_wide ? std::min(all, capacity.clusters[1] * kStreamedAtOnce) : 0;
-  const double values = all - wide + 1e-6;
+  const double values = all - wide;
   const double quantizer = values / (kStreamedEachMicrosecond * plan.quantizer_sms);
   const double waves = std::ceil(units / plan.clusters), wave = product / waves;
   const int prompt_clusters = (capacity.clusters[1] - plan.quantizer_sms) / plan.cluster_size();
@@ -73,8 +73,7 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
   const GemmShape& shape = request.shape;
   const Variant& variant = kVariants[plan.variant];
   const RowCover cover(request, variant.tokens * plan.cluster_rows);
-  const double units =
-      request.expected_batches * cover.units * ceil_div(shape.n, variant.weights * plan.cluster_columns);
+  const double units = request.expected_batches * cover.units * plan.units_across(shape);
   const double ctas = std::min<double>(units, plan.clusters) * plan.cluster_size(),
                sms = capacity.clusters[1];
   const bool half_sm = plan.layout().total <= kHalfSmBytes && variant.can_share_sm();

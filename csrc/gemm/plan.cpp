@@ -27,9 +27,9 @@ bool serves(const Variant& variant, const PlanRequest& request) {
 }
 
 // The most units that any routing can give.
-int64_t most_units(const GemmShape& shape, const TileGrid& grid) {
-  const int64_t down = ceil_div(shape.m, grid.tile_rows * grid.cluster_rows);
-  const int64_t across = ceil_div(shape.n, grid.tile_columns * grid.cluster_columns);
+int64_t most_units(const GemmShape& shape, const Plan& plan) {
+  const int64_t down = ceil_div(shape.m, kVariants[plan.variant].tokens * plan.cluster_rows);
+  const int64_t across = plan.units_across(shape);
   const int runs = std::max(shape.batches, shape.listed_runs);
   return across * (shape.routing == Routing::kGrouped ? down + runs : down * runs);
 }
@@ -43,7 +43,7 @@ int cluster_limit(const PlanRequest& request, const Capacity& capacity, int clus
 bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, int shared_bytes) {
   const GemmShape& shape = request.shape;
   const Variant& variant = kVariants[plan.variant];
-  const int64_t units = most_units(shape, plan.grid());
+  const int64_t units = most_units(shape, plan);
   plan.clusters = std::min<int64_t>(units, cluster_limit(request, capacity, plan.cluster_size()));
   plan.single_tile = shape.routing == Routing::kDense && units == plan.clusters;
   if (plan.clusters == 0 || (plan.splits > 1 && !plan.single_tile)) return false;
@@ -78,7 +78,7 @@ void add_streaming(std::vector<Plan>& plans, Plan plan, const PlanRequest& reque
   if (plan.cluster_size() > 2 || plan.splits > 1 || shape.m <= 256) return;
   if (plan.token_stream(shape).count() > kMaxPieces) return;
   const int sms = capacity.clusters[1];
-  const int last_wave = ((most_units(shape, plan.grid()) - 1) % plan.clusters + 1) * plan.cluster_size();
+  const int last_wave = ((most_units(shape, plan) - 1) % plan.clusters + 1) * plan.cluster_size();
   const int idle = clamped(sms - last_wave, sms / 8, sms / 2) & ~1, quarter = sms / 4 & ~1;
   for (const int count : {idle, quarter}) {
     for (const bool wide : {false, true}) {

@@ -280,3 +280,12 @@ def test_bench_gives_a_table_json_and_a_plot(device, source, tmp_path, capsys, m
     assert all((row["outcomes"][0]["value"] is not None) == (device == "cuda") for row in rows)
     assert re.search(r"op +shape +M +fp8blk +bf16 +/bf16\nlinear 256x512 8 ", capsys.readouterr().out)
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_a_reader_that_stops_early_is_no_error():
+    command = [sys.executable, "-m", "fp8blk", "info"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert b"pipe" not in process.stderr.read().lower()
+    assert process.returncode == 141

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from .._version import __version__
 from . import bench, info, quantize
 
-_INTERRUPTED = 130
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,7 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     outer_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up too
     try:
-        return int(arguments.run(arguments))
+        status = int(arguments.run(arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+        return _PIPE_CLOSED
     except KeyboardInterrupt:
         print(f"fp8blk {arguments.command}: interrupted", file=sys.stderr)
         return _INTERRUPTED

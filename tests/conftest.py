@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fp8blk
+from processes import return_spare_memory
 
 pytest.register_assert_rewrite("oracle")
 
@@ -61,8 +62,7 @@ def finish_gpu_work(request):
             if IS_XDIST_WORKER:
                 os._exit(1)  # a fault ruins the CUDA context; xdist reports this test and starts a new worker
             raise
-        if IS_XDIST_WORKER and torch.cuda.memory_reserved() > 1 << 31:
-            torch.cuda.empty_cache()  # the other workers share the GPU
+        return_spare_memory()
 
 
 @pytest.fixture

@@ -50,6 +50,9 @@ def block_amax(x, block_size):
 
 def quantize(x, block_size, power_of_two=False, eps=1e-10):
     """Codes and float32 scales of a matrix. A float64 quotient of floats rounds to the float32 quotient."""
+    if block_size[0] == 1 and len(x) > 1 and x.numel() > 1 << 25:  # each value takes some 80 bytes below
+        halves = [quantize(half, block_size, power_of_two, eps) for half in x.chunk(2)]
+        return tuple(map(torch.cat, zip(*halves, strict=True)))
     amax = block_amax(x, block_size)
     scales = (amax.clamp(min=torch.tensor(eps).item()) / 448).float().double().clamp(min=2.0**-127)
     if power_of_two:

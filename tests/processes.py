@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import torch
+
 
 def run_ranks(world_size, script, *arguments):
     """Each gets its rank as a last argument. Returns their exit statuses."""
@@ -26,3 +28,9 @@ def start(program, switch, words):
     assert len(lines) == len(words), result.stderr
     assert all(part in line for part, line in zip(words, lines, strict=True)), result.stderr
     return result.stdout
+
+
+def return_spare_memory():
+    """To xdist's other workers, which share the GPU."""
+    if torch.cuda.memory_reserved() > 1 << 31:
+        torch.cuda.empty_cache()

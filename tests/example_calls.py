@@ -14,6 +14,7 @@ _MAIN_OPS = (
     "pack_ue8m0",
     "unpack_ue8m0",
     "tma_layout",
+    "gemm_silu_mul_quantize",
     "gemm",
     "bmm",
     "linear",
@@ -87,6 +88,8 @@ def example_call(op, device, m=5):
             return {"packed": stored_as(torch.full((m, 6), 0.5, device=device), torch.int32), "groups": 6}
         case "gemm":
             return pair((m, K), (N, K)) | {"bias": floats(N)}
+        case "gemm_silu_mul_quantize":
+            return pair((m, K), (2 * N, K)) | {"bias": floats(2 * N)}
         case "bmm":
             return pair((m, E, K), (E, N, K)) | {"bias": floats(E, N)}
         case "linear":

@@ -35,6 +35,13 @@ BAD_CALLS = [
         "scales has shape (5, 3), expected (5, 2) for q (5, 256) with group_size 128",
     ),
     ("dequantize", {"dtype": torch.float64}, "dtype is torch.float64, expected torch.bfloat16, "),
+    (
+        "gemm_silu_mul_quantize",
+        {"w": t(383, 256, dtype=FP8), "bias": None},
+        "w has shape (383, 256), expected an even number",
+    ),
+    ("gemm_silu_mul_quantize", {"product_dtype": I32}, "product_dtype is"),
+    ("gemm_silu_mul_quantize", {"scale_layout": "rows"}, "scale_layout is"),
     ("silu_mul_quantize", {"x": t(3, 5, 7)}, "x has shape (3, 5, 7), expected an even last dimension"),
     ("silu_mul_quantize", {"x": t(3, 8)}, "x has shape (3, 8), expected dimensions [E, M, 2I]"),
     ("silu_mul_quantize", {"masked_m": t(2, dtype=I32)}, "masked_m has shape (2,), expected (3,) for x"),

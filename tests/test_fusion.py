@@ -90,7 +90,7 @@ class Block(torch.nn.Module):
         return self.down(F.silu(gate) * up), self.other(normed), h
 
 
-BLOCK_OPS = {"rms_norm_quantize": 1, "silu_mul_quantize": 1, "gemm": 3}
+BLOCK_OPS = {"rms_norm_quantize": 1, "gemm_silu_mul_quantize": 1, "gemm": 2}
 
 
 def assert_block_is_right(block, arguments, results):
@@ -202,6 +202,34 @@ def test_a_norm_that_is_needed_anyway_is_only_quantized_once():
     assert ops == {"rsqrt": 1, "quantize": 1, "gemm": 2, "linear": 2}
     for result, expected in zip(results, function(results[0]), strict=True):
         assert_same_bits(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("product_keywords", "keywords", "is_returned", "is_joined"),
+    [
+        ({}, {}, False, True),
+        ({"out_dtype": torch.float16}, {"scale_format": "ue8m0", "scale_layout": "row"}, False, True),
+        ({}, {}, True, False),
+        ({"bias": torch.ones(2 * K)}, {}, False, True),
+        ({}, {"group_size": 64}, False, False),
+        ({}, {"eps": 0.5}, False, False),
+    ],
+)
+def test_a_product_joins_the_activation_that_alone_reads_it(
+    product_keywords, keywords, is_returned, is_joined
+):
+    weight = fp8blk.quantize_weight(activations(2 * K, K))
+
+    def function(a, a_scales):
+        gate_up = fp8blk.gemm(a, a_scales, *weight, **product_keywords)
+        return *fp8blk.silu_mul_quantize(gate_up, **keywords), *[gate_up] * is_returned
+
+    tokens = fp8blk.quantize(activations(5, K))
+    ops, results = rewrite_and_run(function, *tokens)
+    assert ops == ({"gemm_silu_mul_quantize": 1} if is_joined else {"gemm": 1, "silu_mul_quantize": 1})
+    for result, expected in zip(results, function(*tokens), strict=True):
+        assert_same_bits(result, expected)
+        assert result.stride() == expected.stride()
 
 
 def test_recipes_without_a_fused_quantizer_are_left():

@@ -31,6 +31,8 @@ SIGNATURES = {
     "unpack_ue8m0": "(packed, groups)",
     "tma_layout": "(scales)",
     "gemm": f"(a, a_scales, w, w_scales, bias=None, *, {GEMM})",
+    "gemm_silu_mul_quantize": "(a, a_scales, w, w_scales, bias=None, *, block_size=(128, 128), "
+    "product_dtype=torch.bfloat16, scale_format='fp32', scale_layout='tma')",
     "bmm": f"(a, a_scales, w, w_scales, bias=None, *, {GEMM})",
     "linear": "(x, w, w_scales, bias=None, *, block_size=(128, 128), scale_format='fp32', input_scale=None)",
     "grouped_gemm": f"(a, a_scales, w, w_scales, offsets, *, {GEMM})",
@@ -62,6 +64,9 @@ dequantize_weight(Tensor q, Tensor scales, int[] block_size=[128, 128], *, Scala
 pack_ue8m0(Tensor scales) -> Tensor
 unpack_ue8m0(Tensor packed, int groups) -> Tensor
 tma_layout(Tensor scales) -> Tensor
+gemm_silu_mul_quantize(Tensor a, Tensor a_scales, Tensor w, Tensor w_scales, Tensor? bias=None, *,
+    int[] block_size=[128, 128], ScalarType product_dtype=bfloat16, str scale_format="fp32",
+    str scale_layout="tma", int options=-1) -> (Tensor, Tensor)
 gemm(Tensor a, Tensor a_scales, Tensor w, Tensor w_scales, Tensor? bias=None, *, int[] block_size=[128, 128],
     ScalarType out_dtype=bfloat16, int options=-1) -> Tensor
 bmm(Tensor a, Tensor a_scales, Tensor w, Tensor w_scales, Tensor? bias=None, *, int[] block_size=[128, 128],

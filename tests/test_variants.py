@@ -16,6 +16,7 @@ from example_calls import as_tuple
 from guard_bands import guarded
 from oracle import assert_same_bits
 from planned_cases import H100, cases_by_path
+from processes import return_spare_memory
 from product_properties import check_gemm, check_grouped_gemm, check_linear, check_masked_gemm
 from strategies import SEEDED
 
@@ -52,20 +53,26 @@ def test_the_planner_chooses_every_compiled_variant(kernel, words):
     assert set(re.findall(rf"sm90 {words} (\d+)", " ".join(cases_by_path(H100)))) == compiled
 
 
-def check_path(path, cases, device):
-    exponents = "widening" in path
+def faults_of_path(path, cases, device):
+    """Kept from hypothesis, which would try again and call a fault that does not repeat a flaky test."""
+    exponents, faults = "widening" in path, []
 
     @seed(path)
     @settings(SEEDED, max_examples=3, phases=[Phase.generate])
     @given(st.data(), st.sampled_from(cases))
     def check(data, case):
-        with fp8blk.config(num_sms=case.num_sms):
-            if case.op == "gemm":
-                check_gemm(data, *case[1:5], device, exponents)
-            else:
-                check_linear(data, *case[1:5], device, exponents, as_planned=True)
+        try:
+            with fp8blk.config(num_sms=case.num_sms):
+                if case.op == "gemm":
+                    check_gemm(data, *case[1:5], device, exponents)
+                else:
+                    check_linear(data, *case[1:5], device, exponents, as_planned=True)
+        except (AssertionError, RuntimeError) as error:
+            faults.append(f"{path}, {case}: {error!r}")
+        return_spare_memory()
 
     check()
+    return faults
 
 
 @pytest.mark.gpu
@@ -73,12 +80,8 @@ def check_path(path, cases, device):
 def test_every_path_against_the_oracle(part):
     paths = list(cases_by_path(torch.cuda.current_device()).items())[part::PARTS]
     assert paths
-    wrong = []
-    for path, cases in paths:
-        try:
-            check_path(path, cases, "cuda")
-        except AssertionError as error:  # go on: which paths fail together points to the cause
-            wrong.append(f"{path}: {error}")
+    # All of them: which paths fail together points to the cause.
+    wrong = [fault for path, cases in paths for fault in faults_of_path(path, cases, "cuda")]
     assert not wrong, "\n".join(wrong)
 
 
@@ -97,6 +100,7 @@ def test_experts_at_the_sizes_of_every_path(check):
     for path, cases in paths.items():
         if "split" not in path:
             check_case(cases[0])
+            return_spare_memory()
 
 
 @pytest.mark.gpu

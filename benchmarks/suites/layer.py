@@ -90,13 +90,15 @@ def _contest(m: int) -> Contest:
         gate_up = F.rms_norm(stream, [HIDDEN], norm_2.float(), NORM_EPS) @ w_gate_up.dequantized().T
         return qkv, silu_mul(gate_up) @ w_down.dequantized().T
 
-    def ours(_: int) -> tuple[Tensor, Tensor]:
+    def ours(_: int, fused: bool = True) -> tuple[Tensor, Tensor]:
         a, scales, stream = fp8blk.rms_norm_quantize(x, norm_1, residual, norm_eps=NORM_EPS)
         qkv = fp8blk.gemm(a, scales, w_qkv.codes, w_qkv.scales)
         output = fp8blk.linear(attended, w_output.codes, w_output.scales)
         a, scales, stream = fp8blk.rms_norm_quantize(output, norm_2, stream, norm_eps=NORM_EPS)
-        gate_up = fp8blk.gemm(a, scales, w_gate_up.codes, w_gate_up.scales)
-        a, scales = fp8blk.silu_mul_quantize(gate_up)
+        if fused:
+            a, scales = fp8blk.gemm_silu_mul_quantize(a, scales, w_gate_up.codes, w_gate_up.scales)
+        else:
+            a, scales = fp8blk.silu_mul_quantize(fp8blk.gemm(a, scales, w_gate_up.codes, w_gate_up.scales))
         return qkv, fp8blk.gemm(a, scales, w_down.codes, w_down.scales)
 
     def composed(steps: Sequence[peers.Linear]) -> Callable[[int], tuple[Tensor, Tensor]]:
@@ -129,6 +131,7 @@ def _contest(m: int) -> Contest:
     best = [_fastest_candidate(projection, m) for projection in PROJECTIONS]
     entrants = [
         Entrant("fp8blk", "ours", ours, error, TOLERANCE),
+        Entrant("unfused", "extra", partial(ours, fused=False), error, TOLERANCE),
         rival("best", "peer", chosen(best)),
         rival("D", "peer", chosen(["D", "D", "D", "fused D"])),
         rival("D+pdl", "peer", chosen(["D+pdl", "D+pdl", "D+pdl", "fused D+pdl"])),

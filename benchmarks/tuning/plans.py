@@ -12,7 +12,8 @@ import fp8blk_host as host
 ROUTINGS = (host.Routing.dense, host.Routing.masked, host.Routing.grouped)
 PLAN_FIELDS = (
     *("variant", "splits", "cluster_rows", "cluster_columns", "band", "stages", "clusters"),
-    *("single_tile", "prefetch_blocks", "stream_weights", "quantizer_sms", "quantizer_starts_wide"),
+    *("single_tile", "prefetch_blocks", "prefetch_rows", "prefetch_depth", "stream_weights"),
+    *("quantizer_sms", "quantizer_starts_wide"),
 )
 
 # N x K of DeepSeek-V3, Qwen3 and Llama layers, whole and as tensor-parallel shards.

@@ -108,7 +108,8 @@ std::istream& operator>>(std::istream& in, Case& c) {
   sm90::Plan& p = c.plan;
   in >> routing >> s.batches >> s.m >> s.n >> s.k >> s.block_n >> s.block_k >> c.quantize >> c.bystanders >>
       p.variant >> p.splits >> p.cluster_rows >> p.cluster_columns >> p.band >> p.stages >> p.clusters >>
-      p.single_tile >> p.prefetch_blocks >> p.stream_weights >> p.quantizer_sms >> p.quantizer_starts_wide;
+      p.single_tile >> p.prefetch_blocks >> p.prefetch_rows >> p.prefetch_depth >> p.stream_weights >>
+      p.quantizer_sms >> p.quantizer_starts_wide;
   s.routing = Routing(routing);
   return in;
 }
@@ -216,7 +217,7 @@ class Bench {
   void run(const Case& c, GemmParams p, bool last) const {
     if (c.bystanders) bystander<<<1, 32, 0, stream_>>>();
     if (sm90::kVariants[c.plan.variant].quantizes()) {
-      p.a = tokens(p.shape, last);
+      p.a = tokens(p.shape, last), p.a_scales = {};
     } else if (c.plan.quantizer_sms > 0) {
       p.token_flags = reinterpret_cast<uint32_t*>(flags_);
       sm90::launch_token_stream(tokens(p.shape, last), p, c.plan, 0, stream_);

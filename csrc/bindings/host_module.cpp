@@ -63,6 +63,8 @@ PYBIND11_MODULE(fp8blk_host, module) {
       .def_readonly("clusters", &Plan::clusters)
       .def_readonly("single_tile", &Plan::single_tile)
       .def_readonly("prefetch_blocks", &Plan::prefetch_blocks)
+      .def_readonly("prefetch_rows", &Plan::prefetch_rows)
+      .def_readonly("prefetch_depth", &Plan::prefetch_depth)
       .def_readonly("stream_weights", &Plan::stream_weights)
       .def_readonly("quantizer_sms", &Plan::quantizer_sms)
       .def_readonly("quantizer_starts_wide", &Plan::quantizer_starts_wide)
@@ -72,17 +74,18 @@ PYBIND11_MODULE(fp8blk_host, module) {
   py::class_<PlanRequest>(module, "Request")
       .def(py::init([](int m, int n, int k, int batches, Routing routing, std::optional<int> expected_m,
                        std::array<int, 2> block, bool can_quantize, bool batch_invariant, int num_sms,
-                       int listed_runs, bool gated) {
+                       int listed_runs, bool gated, bool scale_is_given) {
              return PlanRequest{{m, n, k, batches, block[0], block[1], routing, listed_runs, gated},
                                 batches,
                                 expected_m.value_or(m),
                                 can_quantize,
                                 batch_invariant,
-                                num_sms};
+                                num_sms,
+                                scale_is_given};
            }),
            "m"_a, "n"_a, "k"_a, "batches"_a = 1, "routing"_a = Routing::kDense, "expected_m"_a = py::none(),
            "block_size"_a = std::array{128, 128}, "can_quantize"_a = false, "batch_invariant"_a = false,
-           "num_sms"_a = 0, "listed_runs"_a = 0, "gated"_a = false)
+           "num_sms"_a = 0, "listed_runs"_a = 0, "gated"_a = false, "scale_is_given"_a = false)
       .def("candidates", [](const PlanRequest& request) { return candidate_plans(request, kH100Capacity); })
       .def("choose", [](const PlanRequest& request) { return choose_plan(request, kH100Capacity); })
       .def("estimate", [](const PlanRequest& request,

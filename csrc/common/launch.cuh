@@ -18,6 +18,8 @@ __device__ __forceinline__ void let_next_kernel_start() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+constexpr int kSmallGridThreads = 1 << 17;
+
 struct LaunchShape {
   dim3 grid;
   int threads;
@@ -26,7 +28,7 @@ struct LaunchShape {
 
   // Such a grid is bound by latency, and gains more from sharing its SMs with the GEMMs around it than from a
   // large L1 cache.
-  bool is_small() const { return int64_t{grid.x} * grid.y * threads <= 1 << 17; }
+  bool is_small() const { return int64_t{grid.x} * grid.y * threads <= kSmallGridThreads; }
 };
 
 template <class... Parameters, class... Arguments>

@@ -68,6 +68,10 @@ double beside_token_stream(double product, double units, const GemmShape& shape,
 
 }  // namespace
 
+double quantizer_microseconds(double values, const CostConstants& c) {
+  return c.quantizer_launch + values / kMegabyte / c.quantizer_rate;
+}
+
 double estimate_microseconds(const PlanRequest& request, const Plan& plan, const Capacity& capacity,
                              const CostConstants& c) {
   const GemmShape& shape = request.shape;
@@ -76,7 +80,7 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
   const double units = request.expected_batches * cover.units * plan.units_across(shape);
   const double ctas = std::min<double>(units, plan.clusters) * plan.cluster_size(),
                sms = capacity.clusters[1];
-  const bool half_sm = plan.layout().total <= kHalfSmBytes && variant.can_share_sm();
+  const bool half_sm = plan.shares_sms();
   const bool overlaps = half_sm || 2 * ctas <= sms;
 
   const double rows = double(request.expected_batches) * request.expected_m;
@@ -84,8 +88,9 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
   const double stream =
       (weight_megabytes + rows * (shape.k + 2 * c.write_weight * shape.n) / kMegabyte) / c.dram_rate;
 
+  const bool quantizes_few = variant.kind == Kind::kQuantizing;
   const int token_rows = std::min(variant.tokens, shape.m);
-  const double tokens = token_rows * (variant.quantizes() ? 2 : 1) * kBlockK / kMegabyte;
+  const double tokens = token_rows * (quantizes_few ? 2 : 1) * kBlockK / kMegabyte;
   const double weights = variant.weights * kBlockK / kMegabyte;
   const double multiply =
       c.block[plan.variant] * (1 - (variant.swapped() ? 0 : c.dead_slab_saving * (1 - cover.live_slabs)));
@@ -95,12 +100,11 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
   const double latency =
       std::lerp(c.dram_latency, c.l2_latency, plan.stream_weights ? prefetched : 1 - 1 / cover.units) +
       (plan.cluster_rows * plan.cluster_columns > 1 ? c.multicast_latency : 0);
-  const double block =
-      soft_maximum({multiply, variant.quantizes() ? c.quantize_pass * ceil_div(shape.m, 4) : 0,
-                    (tokens + weights) / c.sm_rate,
-                    ctas * (tokens / plan.cluster_columns + weights / plan.cluster_rows) / c.l2_rate,
-                    latency / (plan.stages - 1)},
-                   c.block_sharpness);
+  const double block = soft_maximum(
+      {multiply, quantizes_few ? c.quantize_pass * ceil_div(shape.m, 4) : 0, (tokens + weights) / c.sm_rate,
+       ctas * (tokens / plan.cluster_columns + weights / plan.cluster_rows) / c.l2_rate,
+       latency / (plan.stages - 1)},
+      c.block_sharpness);
 
   const double exact_waves = units / std::min<double>(units, plan.clusters),
                whole_waves = std::ceil(exact_waves - 1e-9);
@@ -115,8 +119,7 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
   }
   const double start = (plan.cluster_size() > 1 ? c.cluster_start : 0);
   const bool quantizer_first = request.can_quantize && !variant.quantizes() && plan.quantizer_sms == 0;
-  const double quantizer =
-      quantizer_first ? c.quantizer_launch + rows * shape.k / kMegabyte / c.quantizer_rate : 0;
+  const double quantizer = quantizer_first ? quantizer_microseconds(rows * shape.k, c) : 0;
   const double total =
       soft_maximum({c.chain_start[overlaps] + chain, c.stream_start[overlaps] + stream}, c.total_sharpness);
 
@@ -145,8 +148,8 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
       1 - exact_waves / whole_waves,
       plan.splits / double{kMaxCluster},
       double(half_sm && quantizer_first),
-      double(variant.quantizes()),
-      half_sm * double(variant.quantizes()),
+      double(quantizes_few),
+      half_sm * double(quantizes_few),
       double(variant.math_groups > 1),
       kSlabRows / double(kSlabRows + variant.weights),
   };

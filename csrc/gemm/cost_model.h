@@ -31,6 +31,9 @@ struct CostConstants {
 
 extern const CostConstants kCostConstants;
 
+// Of a launch that quantizes as many 16-bit values.
+double quantizer_microseconds(double values, const CostConstants& constants = kCostConstants);
+
 double estimate_microseconds(const PlanRequest& request, const Plan& plan, const Capacity& capacity,
                              const CostConstants& constants = kCostConstants);
 

@@ -34,7 +34,7 @@ struct GemmShape {
   bool operator==(const GemmShape&) const = default;
 };
 
-// The rest of a gated product, which is grouped.
+// The rest of a gated product, which is grouped or has one weight.
 struct GateParams {
   View scales;                              // of `out`, fp32
   const float* row_factors = nullptr;       // optional: multiply gate and up first
@@ -43,13 +43,15 @@ struct GateParams {
 
 struct GemmParams {
   GemmShape shape;
-  View a;         // aligned rows of codes; or of bf16 or fp16, which the kernel then quantizes
-  View a_scales;  // unused when the kernel quantizes; like w_scales, has row and column strides under 2^32
-  View w;         // aligned rows of codes
-  View w_scales;  // a row for each block of weight rows
-  View bias;      // optional
-  View out;       // dense rows, aligned as far as n allows
-  View rows;      // int32, unless routing is dense
+  View a;  // aligned rows of codes; or of bf16 or fp16, which the kernel then quantizes
+  // Like w_scales, has row and column strides under 2^32. When the kernel quantizes there is none, or for a
+  // paired variant one static scale.
+  View a_scales;
+  View w;                                            // aligned rows of codes
+  View w_scales;                                     // a row for each block of weight rows
+  View bias;                                         // optional
+  View out;                                          // dense rows, aligned as far as n allows
+  View rows;                                         // int32, unless routing is dense
   ScaleFormat scale_format = ScaleFormat::kFloat32;  // for when the kernel quantizes
   GateParams gate;
   bool rows_are_settled = false;    // final before this kernel can start, so it may read them before its wait

@@ -10,9 +10,13 @@ namespace {
 constexpr int kMaxBandRows = 4096, kSquareBandRows = 2048;
 constexpr int kMaxPieces = 1 << 30;
 
+bool has_unquantized_matrix(const PlanRequest& request) {
+  return request.can_quantize && request.shape.batches == 1;
+}
+
 // Whether the quantizing variants and the streaming quantizer can make the tokens.
 bool has_plain_tokens(const PlanRequest& request) {
-  return request.can_quantize && request.shape.batches == 1 && request.shape.block_k == kBlockK;
+  return has_unquantized_matrix(request) && !request.scale_is_given && request.shape.block_k == kBlockK;
 }
 
 bool serves(const Variant& variant, const PlanRequest& request) {
@@ -22,7 +26,11 @@ bool serves(const Variant& variant, const PlanRequest& request) {
   const bool any_tile = shape.block_n >= shape.n || shape.scales_columns();
   if (variant.kind == Kind::kRowScales && (shape.block_n % kSlabRows == 0 || any_tile)) return false;
   if ((variant.parts() > 1) != fine_groups) return false;
-  if (variant.quantizes() && (!has_plain_tokens(request) || shape.m > variant.tokens)) return false;
+  if (variant.paired() &&
+      !(request.scale_is_given ? has_unquantized_matrix(request) : has_plain_tokens(request)))
+    return false;
+  if (variant.kind == Kind::kQuantizing && (!has_plain_tokens(request) || shape.m > variant.tokens))
+    return false;
   return any_tile || shape.block_n % variant.weights_per_scale() == 0;
 }
 
@@ -39,6 +47,25 @@ int cluster_limit(const PlanRequest& request, const Capacity& capacity, int clus
   return request.num_sms > 0 ? std::min(clusters, request.num_sms / cluster_size) : clusters;
 }
 
+void plan_prefetch(Plan& plan, const PlanRequest& request, const Capacity& capacity) {
+  const GemmShape& shape = request.shape;
+  const int tile_rows = kVariants[plan.variant].weights, ctas = plan.clusters * plan.cluster_size();
+  // Rows that are all in L2 would leave DRAM idle while they are read. With half of them it is busy
+  // throughout.
+  const bool half = shape.routing == Routing::kDense && shape.m <= kSlabRows &&
+                    int64_t{shape.n} * shape.k > kPrefetchBytes / 2;
+  plan.prefetch_rows = half ? std::bit_floor(unsigned(tile_rows)) / 2 : tile_rows;
+  const int64_t readers =
+      std::min<int64_t>(ceil_div(shape.n, tile_rows) * int64_t{request.expected_batches} * plan.splits, ctas);
+  plan.prefetch_blocks = shape.gated ? 0
+                         : plan.stream_weights
+                             ? ceil_div(kPrefetchBytes, readers * plan.prefetch_rows * kBlockK)
+                             : plan.stages;
+  // A CTA that starts only as the kernel before it leaves has little time, and disturbs nobody.
+  const bool starts_late = !plan.shares_sms() && 2 * ctas > capacity.clusters[1];
+  plan.prefetch_depth = kMaxPrefetchDepth / (starts_late ? 1 : 2);
+}
+
 // Fills in what follows from the variant and the cluster. False if they cannot run the request.
 bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, int shared_bytes) {
   const GemmShape& shape = request.shape;
@@ -47,6 +74,12 @@ bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, 
   plan.clusters = std::min<int64_t>(units, cluster_limit(request, capacity, plan.cluster_size()));
   plan.single_tile = shape.routing == Routing::kDense && units == plan.clusters;
   if (plan.clusters == 0 || (plan.splits > 1 && !plan.single_tile)) return false;
+
+  // Where DRAM sets the pace a few SMs may idle, so that the others all end together.
+  if (shape.routing == Routing::kDense && shape.m <= variant.tokens) {
+    const int even = ceil_div(units, ceil_div(units, plan.clusters));
+    if (16 * even >= 15 * plan.clusters) plan.clusters = even;
+  }
 
   plan.stages = kMaxStages;
   while (plan.layout().total > shared_bytes) {
@@ -60,12 +93,7 @@ bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, 
   const int band_rows = clamped<int64_t>(kPrefetchBytes / shape.k, kSquareBandRows, kMaxBandRows);
   plan.band = weights_stay ? 1 : ceil_div(ceil_div(shape.m, ceil_div(shape.m, band_rows)), unit_rows);
   plan.stream_weights = request.expected_m <= unit_rows || plan.single_tile;
-  const int64_t readers =
-      std::min<int64_t>(ceil_div(shape.n, variant.weights) * int64_t{request.expected_batches} * plan.splits,
-                        plan.clusters * plan.cluster_size());
-  plan.prefetch_blocks =
-      plan.stream_weights ? ceil_div(kPrefetchBytes, readers * variant.weights * kBlockK) : plan.stages;
-  if (shape.gated) plan.prefetch_blocks = 0;
+  plan_prefetch(plan, request, capacity);
   return true;
 }
 
@@ -93,7 +121,7 @@ void add_streaming(std::vector<Plan>& plans, Plan plan, const PlanRequest& reque
 
 std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& capacity) {
   const GemmShape& shape = request.shape;
-  const bool may_split = shape.routing == Routing::kDense && !request.batch_invariant;
+  const bool may_split = shape.routing == Routing::kDense && !shape.gated && !request.batch_invariant;
   std::vector<Plan> plans;
   const auto consider = [&](Plan plan) {
     if (complete(plan, request, capacity, kWholeSmBytes)) {
@@ -106,12 +134,17 @@ std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& ca
   for (int index = 0; index < kVariantCount; ++index) {
     const Variant& variant = kVariants[index];
     if (!serves(variant, request)) continue;
+    if (variant.paired()) {
+      consider({.variant = index, .cluster_columns = 2});
+      continue;
+    }
     for (int splits = 1; splits <= (may_split ? std::min(kMaxCluster, shape.k_blocks()) : 1); ++splits) {
       consider({.variant = index, .splits = splits});
     }
     // An expert's last rows keep both CTAs busy, however few they are.
-    const bool two_down =
-        !shape.gated && request.expected_m > variant.tokens * (shape.routing == Routing::kDense ? 1 : 4);
+    const bool two_down = shape.routing == Routing::kDense
+                              ? request.expected_m > variant.tokens
+                              : !shape.gated && request.expected_m > 4 * variant.tokens;
     const bool two_across = shape.n > variant.weights && variant.tokens >= 64;
     if (two_down) consider({.variant = index, .cluster_rows = 2});
     if (two_across) consider({.variant = index, .cluster_columns = 2});
@@ -132,6 +165,13 @@ Plan choose_plan(const PlanRequest& request, const Capacity& capacity) {
   }
   return *std::ranges::min_element(
       plans, {}, [&](const Plan& plan) { return estimate_microseconds(request, plan, capacity); });
+}
+
+bool gains_from_gate(PlanRequest request, const Plan& gated, const Plan& plain, const Capacity& capacity) {
+  const double fused = estimate_microseconds(request, gated, capacity);
+  request.shape.gated = false;
+  return plain.splits == 1 && fused < estimate_microseconds(request, plain, capacity) +
+                                          quantizer_microseconds(double(request.shape.m) * request.shape.n);
 }
 
 }  // namespace fp8blk::sm90

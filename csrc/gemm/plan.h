@@ -11,6 +11,7 @@
 namespace fp8blk::sm90 {
 
 constexpr int64_t kPrefetchBytes = 20 << 20;  // inside one L2 partition
+constexpr int kMaxPrefetchDepth = 8;
 
 struct Plan {
   int variant = 0;
@@ -21,14 +22,19 @@ struct Plan {
   int clusters = 1;
   bool single_tile = false;     // no CTA gets a second tile
   int prefetch_blocks = 0;      // K blocks of weights that a CTA pulls into L2 while the previous kernel runs
+  int prefetch_rows = 0;        // of how many of its tile's rows
+  int prefetch_depth = 0;       // with how many loads in flight for each lane
   bool stream_weights = false;  // each weight is read once: L2 should drop it first
   int quantizer_sms = 0;        // unless 0, the streaming quantizer runs on these beside the first tiles
-  bool quantizer_starts_wide =
-      false;  // and makes its first pieces on all SMs, while the GEMM could not start
+  // It makes its first pieces on all SMs, while the GEMM could not start.
+  bool quantizer_starts_wide = false;
 
   constexpr int cluster_size() const { return splits * cluster_rows * cluster_columns; }
   constexpr SharedLayout layout() const {
     return shared_layout(kVariants[variant], stages, splits, single_tile);
+  }
+  constexpr bool shares_sms() const {
+    return kVariants[variant].can_share_sm() && layout().total <= kHalfSmBytes;
   }
   constexpr TileGrid grid() const {
     return {kVariants[variant].tokens, kVariants[variant].weights, cluster_rows, cluster_columns, band};
@@ -57,7 +63,8 @@ struct PlanRequest {
   int expected_m = 0;         // and how many each
   bool can_quantize = false;  // the tokens are not quantized yet, and the kernel can read them
   bool batch_invariant = false;
-  int num_sms = 0;  // 0 is all
+  int num_sms = 0;              // 0 is all
+  bool scale_is_given = false;  // the tokens that are yet to be quantized all have one static scale
 
   bool operator==(const PlanRequest&) const = default;
 };
@@ -67,6 +74,9 @@ std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& ca
 
 // The candidate that the cost model expects to be fastest.
 Plan choose_plan(const PlanRequest& request, const Capacity& capacity);
+
+// Whether a dense, gated request is faster than its plain form and a quantizer after it, and has their bits.
+bool gains_from_gate(PlanRequest request, const Plan& gated, const Plan& plain, const Capacity& capacity);
 
 std::string describe(const Plan& plan);
 

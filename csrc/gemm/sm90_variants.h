@@ -16,6 +16,7 @@ constexpr int kChunkSlots = 3;
 constexpr int kControlBytes = 1024;  // barriers and tile slots; keeps the stages aligned for the swizzle
 constexpr int kGatedPitch =
     kBlockK + 16;  // of staged codes; the padding keeps a warp's stores in different banks
+constexpr int kPairedValueBytes = 4 * 32 * kBlockK * 2;  // 32 rows of a K block for each quantizer warp
 constexpr int kWholeSmBytes = 227 * 1024;
 constexpr int kHalfSmBytes = 112 * 1024;  // two such CTAs and a quantizer's fit an SM
 
@@ -23,6 +24,7 @@ constexpr int kHalfSmBytes = 112 * 1024;  // two such CTAs and a quantizer's fit
 enum class Kind {
   kWide,        // tokens fill wgmma's 64-row side
   kGated,       // the same, against 128 rows of a gate and their 128 of up
+  kPaired,      // the same, for bf16 or fp16 tokens, of which each CTA of a pair quantizes half for both
   kSwapped,     // weights do, and the tokens can be few; so in all the kinds below
   kQuantizing,  // takes bf16 or fp16 tokens
   kRowScales,   // every weight row may have its own scale
@@ -34,34 +36,40 @@ struct Variant {
   int tokens, weights;  // the tile: rows of `a` by rows of `w`
   int math_groups;      // warpgroups that multiply
   int buffers;  // partial sums that a warpgroup holds; with two, one is promoted under the other's wgmma
-  int math_registers, feed_registers;
+  int math_registers, feed_registers, quantizer_registers = feed_registers;
 
   constexpr bool swapped() const { return kind >= Kind::kSwapped; }
   constexpr bool gated() const { return kind == Kind::kGated; }
-  constexpr bool quantizes() const { return kind == Kind::kQuantizing; }
+  constexpr bool paired() const { return kind == Kind::kPaired; }
+  constexpr bool quantizes() const { return kind == Kind::kQuantizing || paired(); }
   constexpr int parts() const { return kind == Kind::kFineGroups ? 4 : 1; }  // promotions in a K block
-  constexpr int mma_rows() const { return swapped() ? weights : tokens; }
-  constexpr int mma_columns() const { return swapped() ? tokens : gated() ? weights / 2 : weights; }
-  constexpr int feed_groups() const { return quantizes() ? 2 : 1; }
-  constexpr int threads() const { return 128 * (math_groups + feed_groups()); }
+  // Gate and up, or a half for each warpgroup.
+  constexpr int weight_halves() const { return gated() || paired() ? 2 : 1; }
+  constexpr int mma_columns() const { return swapped() ? tokens : weights / weight_halves(); }
+  constexpr int groups() const { return math_groups + 1 + quantizes(); }
+  constexpr int threads() const { return 128 * groups(); }
   constexpr int launch_registers() const {
-    return (math_groups * math_registers + feed_groups() * feed_registers) / (math_groups + feed_groups());
+    return (math_groups * math_registers + feed_registers + quantizes() * quantizer_registers) / groups();
   }
   constexpr bool can_share_sm() const { return launch_registers() * threads() <= 32768; }
 
   constexpr int weights_per_scale() const {
-    return kind >= Kind::kRowScales ? 1 : swapped() ? kSlabRows : std::gcd(weights, 128);
+    return kind >= Kind::kRowScales ? 1 : swapped() ? kSlabRows : std::gcd(mma_columns(), 128);
   }
-  constexpr int weight_scales() const { return weights / weights_per_scale(); }
-  constexpr int weight_scale_slots() const { return std::bit_ceil(unsigned(weight_scales())); }
+  constexpr int weight_scales() const {
+    return weights / weight_halves() / weights_per_scale();
+  }  // in a half
+  constexpr int weight_scale_slots() const {
+    return weight_halves() * std::bit_ceil(unsigned(weight_scales()));
+  }
   constexpr int chunk_blocks() const {
     if (kind >= Kind::kRowScales) return (tokens >= 128 ? 2 : 4) / parts();
-    return tokens >= 128 ? 4 : 8;
+    return tokens >= 128 || paired() ? 4 : 8;
   }
   constexpr int chunk_floats() const {
     return round_up(chunk_blocks() * parts() * (tokens + weight_scale_slots()), 32);  // as TMA aligns
   }
-  constexpr int token_bytes() const { return tokens * kBlockK * (quantizes() ? 2 : 1); }
+  constexpr int token_bytes() const { return tokens * kBlockK * (kind == Kind::kQuantizing ? 2 : 1); }
   constexpr int code_bytes() const { return token_bytes() + weights * kBlockK; }
   constexpr int staging_bytes() const { return tokens * (gated() ? kGatedPitch : weights * 2); }
 };
@@ -98,6 +106,9 @@ constexpr Variant kVariants[] = {
     {Kind::kWide,       256, 112, 2, 1, 224,  56},
     {Kind::kWide,       256, 128, 2, 1, 224,  56},
     {Kind::kGated,      128, 256, 2, 1, 224,  56},
+    {Kind::kPaired,      64, 288, 2, 1, 184,  48, 96},
+    {Kind::kWide,        64, 144, 1, 2, 248, 248},
+    {Kind::kWide,        64, 128, 1, 2, 232, 232},
 };
 // clang-format on
 
@@ -112,6 +123,7 @@ constexpr int inbox_bytes(const Variant& variant, int splits) {
 
 // Byte offsets from the first stage, which follows the control block.
 struct SharedLayout {
+  int values;   // tokens on their way to a paired variant's quantizer warps
   int staging;  // the output on its way out, or the inbox; 0 when it reuses the stages
   int scales, made_scales, columns;
   int total;  // with the control block
@@ -120,14 +132,15 @@ struct SharedLayout {
 // A CTA with a single tile is done with its stages by the epilogue. Reusing them for an inbox costs a
 // cluster-wide barrier, so a small one gets its own room.
 constexpr SharedLayout shared_layout(const Variant& variant, int stages, int splits, bool single_tile) {
-  const int codes = stages * variant.code_bytes();
+  const int values = stages * variant.code_bytes(),
+            inputs = values + (variant.paired() ? kPairedValueBytes : 0);
   const int staged = splits > 1 ? inbox_bytes(variant, splits) : variant.staging_bytes();
-  const int staging = single_tile && (splits == 1 || staged > kMaxOwnInboxBytes) ? 0 : codes;
-  const int scales = greatest(codes, staging + staged);
+  const int staging = single_tile && (splits == 1 || staged > kMaxOwnInboxBytes) ? 0 : inputs;
+  const int scales = greatest(inputs, staging + staged);
   const int made_scales = scales + kChunkSlots * variant.chunk_floats() * 4;
   const int columns = made_scales + (variant.quantizes() ? stages * variant.tokens * 4 : 0);
-  return {staging, scales, made_scales, columns,
-          kControlBytes + columns + kTileSlots * 2 * variant.weights * 4};
+  return {values,      staging, scales,
+          made_scales, columns, kControlBytes + columns + kTileSlots * 2 * variant.weights * 4};
 }
 
 }  // namespace fp8blk::sm90

@@ -6,21 +6,20 @@
 namespace fp8blk::ops {
 namespace {
 
-// Makes the product's `a` and `a_scales` from the tokens, in a launch of its own.
-void quantize_tokens(Call& call, GemmParams& params, const View& x,
-                     const std::optional<Tensor>& input_scale) {
+// Makes the product's `a` from the tokens, in a launch of its own, and `a_scales` unless it is given.
+void quantize_tokens(Call& call, GemmParams& params, const View& x) {
   const GemmShape& shape = params.shape;
   const BlockShape blocks{shape.batches, shape.m, shape.k, 1, shape.block_k};
   params.a = call.temporary(int64_t{shape.batches} * shape.m, shape.k, Element::kCode);
   params.a.batch_stride = shape.m * params.a.row_stride;
-  params.a_scales =
-      input_scale ? call.view(*input_scale) : call.temporary_scales(shape.m, shape.batches * blocks.groups());
-  params.a_scales.batch_stride = input_scale ? 0 : blocks.groups() * params.a_scales.column_stride;
-  const QuantizeParams quantize{
-      blocks, x, params.a, params.a_scales, params.scale_format, kDefaultEps, /*before_gemm=*/true};
-  if (!input_scale) return launch_quantize(quantize, call.stream());
-  params.a_scales.column_stride = 0;
-  launch_quantize_with_scale(quantize, call.stream());
+  const bool scale_is_given = params.a_scales.data != nullptr;
+  if (!scale_is_given) {
+    params.a_scales = call.temporary_scales(shape.m, shape.batches * blocks.groups());
+    params.a_scales.batch_stride = blocks.groups() * params.a_scales.column_stride;
+  }
+  (scale_is_given ? launch_quantize_with_scale : launch_quantize)(
+      {blocks, x, params.a, params.a_scales, params.scale_format, kDefaultEps, /*before_gemm=*/true},
+      call.stream());
 }
 
 Tensor linear(Call& call, const Tensor& x, const Tensor& w, const Tensor& w_scales,
@@ -47,8 +46,8 @@ Tensor linear(Call& call, const Tensor& x, const Tensor& w, const Tensor& w_scal
   params.scale_format = exact_scales ? ScaleFormat::kFloat32 : ScaleFormat::kPowerOfTwo;
   if (x.numel() > 0) {
     params.a = tokens_of(x);
-    if (input_scale || !product.quantizes(params.a))
-      quantize_tokens(call, params, View(params.a), input_scale);
+    if (input_scale) params.a_scales = {call.view(*input_scale).data, 0, 0, 0, input_scale->element()};
+    if (!product.quantizes(params.a, input_scale.has_value())) quantize_tokens(call, params, View(params.a));
   }
   product.run();
   return out;

@@ -81,16 +81,20 @@ void Product::expect(int64_t batches, int64_t rows) {
   expected_m_ = clamped<int64_t>(rows, 1, params.shape.m);
 }
 
-sm90::Plan Product::plan() const {
-  call_.stream();  // makes the device current
-  return remembered_plan<sm90::PlanRequest>({params.shape, expected_batches_, expected_m_, can_quantize_,
-                                             options_.batch_invariant, options_.num_sms},
-                                            call_.device());
+sm90::PlanRequest Product::request() const {
+  return {params.shape,     expected_batches_, expected_m_, can_quantize_, options_.batch_invariant,
+          options_.num_sms, scale_is_given_};
 }
 
-bool Product::quantizes(const View& x) {
+sm90::Plan Product::plan() const {
+  call_.stream();  // makes the device current
+  return remembered_plan(request(), call_.device());
+}
+
+bool Product::quantizes(const View& x, bool scale_is_given) {
   if (call_.architecture() != 90 || options_.backend == Backend::kCutlass) return false;
   if (sm90::widened::serves(params)) return true;
+  scale_is_given_ = scale_is_given;
   can_quantize_ = bytes_of(x.element) == 2 && x.has_aligned_rows(2) &&
                   (params.shape.m == 1 || x.row_stride >= 2 * int64_t{params.shape.k});
   if (!can_quantize_) return false;
@@ -102,9 +106,14 @@ bool Product::take_gate(Element x) {
   constexpr int kLeastRows = 96;  // the one gated variant has tiles of 128
   GemmShape& shape = params.shape;
   params.gate.rounded_to = x;
-  return shape.gated = call_.architecture() == 90 && bytes_of(x) == 2 && expected_m_ >= kLeastRows &&
-                       shape.block_k == kBlockK && shape.block_n % kBlockK == 0 &&
-                       shape.n % (2 * kBlockK) == 0;
+  const bool possible = call_.architecture() == 90 && bytes_of(x) == 2 && expected_m_ >= kLeastRows &&
+                        shape.block_k == kBlockK && shape.block_n % kBlockK == 0 &&
+                        shape.n % (2 * kBlockK) == 0;
+  if (!possible || shape.routing != Routing::kDense) return shape.gated = possible;
+  if (shape.k == 0 || options_.backend == Backend::kCutlass) return false;
+  const sm90::Plan plain = plan();
+  shape.gated = true;
+  return shape.gated = sm90::gains_from_gate(request(), plan(), plain, sm90::capacity_of(call_.device()));
 }
 
 void Product::run() {

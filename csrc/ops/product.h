@@ -30,15 +30,16 @@ class Product {
 
   // Whether to hand over these unquantized tokens as `a`, for `run` to quantize inside or beside the GEMM.
   // Either way `run` then takes the plan that was chosen with the quantizer in mind.
-  bool quantizes(const View& x);
+  bool quantizes(const View& x, bool scale_is_given);
 
-  // Makes this grouped product quantize SiLU(gate) * up of its result, and store only that, if it has the
+  // Makes this product quantize SiLU(gate) * up of its result, and store only that, if it has the
   // rows to gain from it. `x` is the type that the result would have had.
   bool take_gate(Element x);
 
   void run();
 
  private:
+  sm90::PlanRequest request() const;
   sm90::Plan plan() const;
   void start_token_stream(const sm90::Plan& plan);
   void run_cutlass();
@@ -46,7 +47,7 @@ class Product {
   Call& call_;
   Options options_;
   int expected_batches_, expected_m_;
-  bool can_quantize_ = false;
+  bool can_quantize_ = false, scale_is_given_ = false;
 };
 
 }  // namespace fp8blk::ops

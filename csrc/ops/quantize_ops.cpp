@@ -1,70 +1,25 @@
 // The ops that make codes and scales. Each reads: check, allocate, return early if empty, launch.
 #include "gemm/params.h"
-#include "ops/block_shape.h"
 #include "ops/boxing.h"
+#include "ops/quantized.h"
 
 namespace fp8blk::ops {
 namespace {
 
 using std::string_view;
 
-Tensor empty_scales(Call& call, Shape shape, ScaleFormat format, string_view layout) {
-  require(layout == "tma" || layout == "column" || layout == "row");
-  const Element element = format == ScaleFormat::kUe8m0 ? Element::kInt32 : Element::kFloat32;
-  if (format == ScaleFormat::kUe8m0) shape.back() = ceil_div(shape.back(), 4);
-  const int dims = shape.size();
-  if (layout == "row" || dims == 1) return call.empty(shape, element);
-
-  Shape strides(dims);
-  strides[dims - 2] = 1;
-  strides[dims - 1] = round_up(shape[dims - 2], layout == "tma" ? 4 : 1);
-  int64_t stride = strides[dims - 1] * shape[dims - 1];
-  for (int i = dims - 2; i-- > 0; stride *= shape[i]) strides[i] = stride;
-  return Tensor::empty_strided(shape, strides, DType::of(element), call.device());
-}
-
-// A quantizer's results, and the parameters that say where they go.
-struct Quantized {
-  Tensor codes, scales;
-  BlockSize block;
-  ScaleFormat format;
-  float eps;
-
-  QuantizeParams params(Call& call, const Tensor& x) const {
-    const BlockShape shape = shape_of_blocks(codes.sizes(), block);
-    return {shape, call.view(x), call.view(codes), call.scales(scales), format, eps};
-  }
-
-  // With no codes there is nothing to read, but a group of -1 still has its one scale.
-  bool finish_if_empty(Call& call) {
-    if (codes.numel() > 0) return false;
-    if (scales.numel() > 0) {
-      const BlockShape shape = shape_of_matrices(scales.sizes(), block.columns.count(codes.size(-1)));
-      launch_scales_of_zeros({shape, {}, {}, call.scales(scales), format, eps}, call.stream());
-    }
-    return true;
-  }
-};
-
 Quantized quantized_activations(Call& call, const Tensor& x, int halves, BlockSide group,
                                 string_view format_name, string_view layout, double eps) {
   require(x.dtype().is_float() && x.dim() >= 1 && x.size(-1) % halves == 0);
   const ScaleFormat format = parse_scale_format(format_name);
-  const float floor = parse_epsilon(eps);
-  const int64_t columns = x.size(-1) / halves;
-  if (x.numel() > 0) dimension(columns, "K");
-  Tensor scales = empty_scales(call, with_last(x.sizes(), group.count(columns)), format, layout);
-  return {call.empty(with_last(x.sizes(), columns), Element::kCode),
-          std::move(scales),
-          {BlockSide(1), group},
-          format,
-          floor};
+  return Quantized::of_activations(call, with_last(x.sizes(), x.size(-1) / halves), group, format, layout,
+                                   parse_epsilon(eps));
 }
 
 std::array<Tensor, 2> quantize(Call& call, const Tensor& x, BlockSide group, string_view format,
                                string_view layout, double eps) {
   Quantized q = quantized_activations(call, x, 1, group, format, layout, eps);
-  if (!q.finish_if_empty(call)) launch_quantize(q.params(call, x), call.stream());
+  if (!q.finish_if_empty(call)) launch_quantize(q.params(call, call.view(x)), call.stream());
   return {std::move(q.codes), std::move(q.scales)};
 }
 
@@ -76,7 +31,7 @@ std::array<Tensor, 2> quantize_weight(Call& call, const Tensor& w, BlockSize blo
   if (format != ScaleFormat::kUe8m0) shape[w.dim() - 2] = block.rows.count(w.size(-2));
   Quantized q{call.empty(w.sizes(), Element::kCode), empty_scales(call, shape, format, "row"), block, format,
               kDefaultEps};
-  if (!q.finish_if_empty(call)) launch_quantize(q.params(call, w), call.stream());
+  if (!q.finish_if_empty(call)) launch_quantize(q.params(call, call.view(w)), call.stream());
   return {std::move(q.codes), std::move(q.scales)};
 }
 
@@ -89,13 +44,7 @@ std::array<Tensor, 2> silu_mul_quantize(Call& call, const Tensor& x, BlockSide g
   }
   Quantized q = quantized_activations(call, x, 2, group, format, layout, eps);
   require_strip_group(group, "group_size");
-  if (!q.finish_if_empty(call)) {
-    // At decode the down projection follows, and gains most from an early start.
-    constexpr int64_t kDecodeRows = 32;
-    GatedParams params{q.params(call, x), Activation::kSilu, call.view(masked_m)};
-    params.quantize.before_gemm = leading_count(x.sizes(), 1) <= kDecodeRows;
-    launch_gated_quantize(params, call.stream());
-  }
+  if (!q.finish_if_empty(call)) q.run_silu_mul(call, call.view(x), call.view(masked_m));
   return {std::move(q.codes), std::move(q.scales)};
 }
 
@@ -115,7 +64,7 @@ std::array<Tensor, 3> rms_norm_quantize(Call& call, const Tensor& x, const Tenso
   Tensor sum = call.empty(x.sizes(), x.element());
   if (!q.finish_if_empty(call)) {
     launch_rms_norm_quantize(
-        {q.params(call, x), call.view(weight), call.view(residual), call.view(sum), norm_floor},
+        {q.params(call, call.view(x)), call.view(weight), call.view(residual), call.view(sum), norm_floor},
         call.stream());
   }
   return {std::move(q.codes), std::move(q.scales), std::move(sum)};

@@ -20,7 +20,7 @@ auto remembered_plan(const Request& request, int device) {
   uint64_t hash = request.can_quantize;
   const auto mix = [&](int value) { hash = (hash ^ hash >> 29 ^ value) * 0x9E3779B97F4A7C15; };
   mix(request.shape.m), mix(request.shape.n), mix(request.shape.k);
-  if constexpr (requires { request.expected_m; }) mix(request.expected_m);
+  if constexpr (requires { request.expected_m; }) mix(request.expected_m), mix(request.shape.gated);
   Entry& entry = entries[hash >> (64 - kSlotBits)];
   if (entry.device != device || entry.request != request) {
     entry = {device, request, choose_plan(request, sm90::capacity_of(device))};

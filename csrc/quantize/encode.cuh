@@ -45,8 +45,13 @@ __device__ __forceinline__ uint32_t encode_pair(float low, float high) {
 
 __device__ __forceinline__ uint4 round_to_codes(const Strip& values) {
   const auto word = [&](int i) {
-    return __byte_perm(encode_pair(values[i], values[i + 1]), encode_pair(values[i + 2], values[i + 3]),
-                       0x5410);
+    // Joined as halves, the second conversion does the joining.
+    uint32_t codes;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; "
+        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+        : "=r"(codes)
+        : "f"(values[i]), "f"(values[i + 1]), "f"(values[i + 2]), "f"(values[i + 3]));
+    return codes;
   };
   return {word(0), word(4), word(8), word(12)};
 }
@@ -69,6 +74,30 @@ __device__ __forceinline__ uint4 encode_strip(Strip& values, float scale) {
     value = __fmaf_rn(-__fmaf_rn(estimate, scale, -value), reciprocal, estimate);
   }
   return round_to_codes(values);
+}
+
+// A scale that the caller gave may be anything.
+__device__ __forceinline__ bool is_ordinary(float scale) { return scale >= 0x1p-60f && scale <= 0x1p60f; }
+
+// The codes of values / scale, for an ordinary scale. Overwrites `values`.
+__device__ __forceinline__ uint4 encode_saturating(Strip& values, float scale) {
+  // The quotients must not overflow. Adding 0 times the value makes Inf a NaN, and keeps a NaN.
+  const float limit = 512 * scale;
+#pragma unroll
+  for (float& value : values) value = __fmaf_rn(value, 0.0f, fminf(fmaxf(value, -limit), limit));
+  return encode_strip</*kTinyScales=*/false>(values, scale);
+}
+
+// For any scale, and slow.
+__device__ __forceinline__ uint8_t encode(float value, float scale) {
+  return fabsf(value) <= FLT_MAX ? encode_pair(__fdiv_rn(value, scale), 0) : kNanCode;
+}
+
+__device__ __forceinline__ uint4 encode_by_dividing(const Strip& values, float scale) {
+  uint32_t words[kStrip / 4] = {};
+#pragma unroll
+  for (int i = 0; i < kStrip; ++i) words[i / 4] |= uint32_t{encode(values[i], scale)} << i % 4 * 8;
+  return {words[0], words[1], words[2], words[3]};
 }
 
 struct QuantizedStrip {

@@ -19,12 +19,17 @@ __global__ void __launch_bounds__(kStripThreads, kRegular ? 8 : 4)
   });
 }
 
-// The usual case of all. A few CTAs that start early would all go to the SMs that the running GEMM leaves
-// idle, and take turns there; kSpread lets only four onto an SM, by claiming 16 of its 64 barriers.
+// A few CTAs that start early would all go to the SMs that the running GEMM leaves idle, and take turns
+// there. This lets only four onto an SM, by claiming 16 of its 64 barriers.
+__device__ __forceinline__ void spread_over_sms(int strips) {
+  if (strips < 0) asm volatile("bar.sync 15;");
+}
+
+// The usual case of all.
 template <Element kElement, bool kSpread>
 __global__ void __launch_bounds__(kStripThreads, 8)
     quantize_short_strips(const __grid_constant__ QuantizeParams params, int strips) {
-  if (kSpread && strips < 0) asm volatile("bar.sync 15;");
+  if constexpr (kSpread) spread_over_sms(strips);
   const auto rows_of = [&](int64_t) { return params.shape.rows; };
   for_each_strip<true>(params.shape.batches, strips, rows_of, [&](const StripPlace& place) {
     const StripSource<kElement, true> source(params.x, place, params.shape.columns);
@@ -32,10 +37,6 @@ __global__ void __launch_bounds__(kStripThreads, 8)
     begin_quantizing(params);
     target.store(params, quantize_short_strip(source.load(), params.format));
   });
-}
-
-__device__ __forceinline__ uint8_t encode(float value, float scale) {
-  return fabsf(value) <= FLT_MAX ? encode_pair(__fdiv_rn(value, scale), 0) : kNanCode;
 }
 
 // Magnitudes are ordered as their bits are, with NaN on top.
@@ -163,33 +164,21 @@ __global__ void __launch_bounds__(kMostBlockThreads)
   }
 }
 
-// The codes of values / scale, for any scale. Overwrites `values`.
-__device__ __forceinline__ uint4 encode_saturating(Strip& values, float scale) {
-  if (__builtin_expect(!(scale >= 0x1p-60f && scale <= 0x1p60f), 0)) {
-    uint32_t words[kStrip / 4] = {};
-#pragma unroll
-    for (int i = 0; i < kStrip; ++i) words[i / 4] |= uint32_t{encode(values[i], scale)} << i % 4 * 8;
-    return {words[0], words[1], words[2], words[3]};
-  }
-  // The quotients must not overflow. Adding 0 times the value makes Inf a NaN, and keeps a NaN.
-  const float limit = 512 * scale;
-#pragma unroll
-  for (float& value : values) value = __fmaf_rn(value, 0.0f, fminf(fmaxf(value, -limit), limit));
-  return encode_strip</*kTinyScales=*/false>(values, scale);
-}
-
-template <Element kElement, bool kRegular>
+template <Element kElement, bool kRegular, bool kSpread = false>
 __global__ void __launch_bounds__(kStripThreads, kRegular ? 6 : 4)
     quantize_with_scale(const __grid_constant__ QuantizeParams params, int strips) {
+  if constexpr (kSpread) spread_over_sms(strips);
   const auto rows_of = [&](int64_t) { return params.shape.rows; };
   for_each_strip<kRegular>(params.shape.batches, strips, rows_of, [&](const StripPlace& place) {
     const StripSource<kElement, kRegular> source(params.x, place, params.shape.columns);
+    const StripTarget target(params, place);
     begin_quantizing(params);
     const RawStrip<kElement> raw = source.load();
     const float scale = load_float(params.scales.row(place.batch, 0), params.scales.element);
     Strip values;
     raw.widen(values);
-    StripTarget(params, place).store_codes<kRegular>(encode_saturating(values, scale));
+    target.store_codes<kRegular>(__builtin_expect(is_ordinary(scale), 1) ? encode_saturating(values, scale)
+                                                                         : encode_by_dividing(values, scale));
   });
 }
 
@@ -250,7 +239,7 @@ bool launch_held_blocks(QuantizeParams params, cudaStream_t stream) {
     return false;
   }
   // A few blocks are bound by latency, and many by the loads in flight.
-  const bool few = shape.batches * down * shape.groups() * strips <= 1 << 17;
+  const bool few = shape.batches * down * shape.groups() * strips <= kSmallGridThreads;
   int held = 1;
   while (held < kMostHeldStrips && strips > held * (few ? most_threads / 2 : 256)) held *= 2;
   with_float_type(params.x.element, [&](auto element) {
@@ -295,8 +284,11 @@ void launch_quantize_with_scale(const QuantizeParams& given, cudaStream_t stream
   params.shape.block_columns = kStrip, params.format = ScaleFormat::kFloat32;
   with_float_type(params.x.element, [&](auto element) {
     constexpr Element kElement = decltype(element)::value;
-    launch(is_regular(params) ? quantize_with_scale<kElement, true> : quantize_with_scale<kElement, false>,
-           strip_launch_shape(params), stream, params, strips_in_row(params));
+    const LaunchShape grid = strip_launch_shape(params);
+    launch(!is_regular(params) ? quantize_with_scale<kElement, false>
+           : grid.is_small()   ? quantize_with_scale<kElement, true, true>
+                               : quantize_with_scale<kElement, true>,
+           grid, stream, params, strips_in_row(params));
   });
 }
 

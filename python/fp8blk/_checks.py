@@ -165,6 +165,17 @@ def gemm(w: Tensor, bias: Tensor | None, **operands: Any) -> None:
     _bias(bias, w)
 
 
+def gemm_silu_mul_quantize(
+    w: Tensor, product_dtype: torch.dtype, scale_format: str, scale_layout: str, **operands: Any
+) -> None:
+    expect.choice("product_dtype", product_dtype, expect.FLOAT_DTYPES)
+    gemm(w, out_dtype=product_dtype, **operands)
+    if w.shape[0] % 2 != 0:
+        raise expect.bad_shape("w", w, "an even number of rows", "pass the rows of gate and then those of up")
+    expect.choice("scale_format", scale_format, _scales.FORMATS)
+    expect.choice("scale_layout", scale_layout, _scales.LAYOUTS)
+
+
 def bmm(a: Tensor, w: Tensor, bias: Tensor | None, **operands: Any) -> None:
     _product("[T, G, K]", "[G, N, K]", a=a, w=w, **operands)
     _row_for_each_matrix("a", a, w)

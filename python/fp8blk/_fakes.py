@@ -29,6 +29,12 @@ def silu_mul_quantize(
     return _quantized(x, (*x.shape[:-1], x.shape[-1] // 2), group_size, scale_format, scale_layout)
 
 
+def gemm_silu_mul_quantize(
+    a: Tensor, w: Tensor, block_size: Sequence[int], scale_format: str, scale_layout: str, **_: object
+) -> tuple[Tensor, Tensor]:
+    return _quantized(a, (a.shape[0], w.shape[0] // 2), block_size[1], scale_format, scale_layout)
+
+
 def rms_norm_quantize(
     x: Tensor, group_size: int, scale_format: str, scale_layout: str, **_: object
 ) -> tuple[Tensor, Tensor, Tensor]:

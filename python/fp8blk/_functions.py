@@ -24,6 +24,7 @@ _pack_ue8m0 = ops.pack_ue8m0.default
 _unpack_ue8m0 = ops.unpack_ue8m0.default
 _tma_layout = ops.tma_layout.default
 _gemm = ops.gemm.default
+_gemm_silu_mul_quantize = ops.gemm_silu_mul_quantize.default
 _bmm = ops.bmm.default
 _linear = ops.linear.default
 _grouped_gemm = ops.grouped_gemm.default
@@ -236,6 +237,35 @@ def gemm(
     """
     out: Tensor = _gemm(a, a_scales, w, w_scales, bias, **_product_keywords(block_size, out_dtype))
     return refuse_gradient("gemm", out, a, a_scales, w, w_scales, bias)
+
+
+def gemm_silu_mul_quantize(
+    a: Tensor,
+    a_scales: Tensor,
+    w: Tensor,
+    w_scales: Tensor,
+    bias: Tensor | None = None,
+    *,
+    block_size: Sequence[int] = (128, 128),
+    product_dtype: torch.dtype = torch.bfloat16,
+    scale_format: str = "fp32",
+    scale_layout: str = "tma",
+) -> tuple[Tensor, Tensor]:
+    """The bits of `gemm` and then `silu_mul_quantize`. With many rows the product never reaches memory.
+
+    Args:
+        w: codes `[2I, K]`, the rows of gate and then those of up.
+        block_size: as for `gemm`. The result's groups are `bk` wide too.
+        product_dtype: what gate and up are rounded to, as by `gemm`'s `out_dtype`.
+
+    Returns:
+        Codes `[M, I]` and their scales, stored as `scale_format` and `scale_layout` tell `quantize` to.
+    """
+    keywords = _product_keywords(block_size) | _quantizer_keywords(scale_format, scale_layout, _EPS)
+    if product_dtype is not torch.bfloat16:
+        keywords["product_dtype"] = product_dtype
+    results: tuple[Tensor, Tensor] = _gemm_silu_mul_quantize(a, a_scales, w, w_scales, bias, **keywords)
+    return refuse_gradient("gemm_silu_mul_quantize", results, a, a_scales, w, w_scales, bias)
 
 
 def bmm(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from . import _checks, _config, _expectations, _fakes, _library
-from ._backends import in_place
+from ._backends import composed, in_place
 from ._backends.choice import kernel_of
 from ._no_gradient import refuse_gradient
 from ._reference import quantizers, swizzle, weight_tools
@@ -100,6 +100,14 @@ _OPS = (
         _checks.gemm,
         kernel_of("gemm"),
         _fakes.product,
+    ),
+    _Op(
+        f"gemm_silu_mul_quantize({_OPERANDS}, Tensor? bias=None, *, int[] block_size=[128, 128],"
+        ' ScalarType product_dtype=bfloat16, str scale_format="fp32", str scale_layout="tma", int options=-1)'
+        " -> (Tensor, Tensor)",
+        _checks.gemm_silu_mul_quantize,
+        composed.gemm_silu_mul_quantize,
+        _fakes.gemm_silu_mul_quantize,
     ),
     _Op(
         f"bmm({_OPERANDS}, Tensor? bias=None, *, {_PRODUCT_KEYWORDS}) -> Tensor",

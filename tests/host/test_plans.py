@@ -32,6 +32,7 @@ def random_arguments(chooser):
         "expected_m": m if routing == DENSE else chooser.randint(1, m),
         "block_size": (block_n, block_k),
         "can_quantize": routing == DENSE and pick((False, True)),
+        "scale_is_given": pick((False, False, True)),
         "batch_invariant": pick((False, False, True)),
         "num_sms": pick((0, 0, 0, 0, 1, 2, 3, 7, 64, 131, 132, 1000)),
     }
@@ -67,6 +68,11 @@ def test_every_variant_is_a_candidate_somewhere(plans):
     assert {plan.variant for _, plan, _ in plans} | {plan.variant for plan in gated} == set(
         range(len(host.variants))
     )
+
+
+@pytest.mark.parametrize("m", [100, 300, 4096])
+def test_a_gated_product_never_splits_k(m):
+    assert {plan.splits for plan in host.Request(m, 512, 7168, gated=True).candidates()} == {1}
 
 
 def test_plans_fit_shared_memory(plans):
@@ -130,7 +136,15 @@ def test_kernels_quantize_only_what_they_can(plans):
     assert quantizing
     for case, plan, variant in quantizing:
         assert case.can_quantize and case.batches == 1, (case.arguments, plan)
-        assert case.block_size[1] == 128 and case.m <= variant.tokens, (case.arguments, plan)
+        finds_scales = case.block_size[1] == 128 and not case.scale_is_given
+        if variant.swapped:
+            assert finds_scales and case.m <= variant.tokens, (case.arguments, plan)
+        else:
+            assert finds_scales or case.scale_is_given, (case.arguments, plan)
+            assert cluster_size(plan) == plan.cluster_columns == 2 and plan.stages <= 4, (
+                case.arguments,
+                plan,
+            )
 
 
 def test_linear_splits_as_gemm_does(cases):
@@ -162,6 +176,6 @@ def test_the_streaming_quantizer_leaves_sms_to_the_gemm(plans):
     assert streamed
     for case, plan in streamed:
         assert case.can_quantize and case.batches == 1 and case.block_size[1] == 128, (case.arguments, plan)
-        assert case.num_sms == 0 and plan.splits == 1, (case.arguments, plan)
+        assert case.num_sms == 0 and plan.splits == 1 and not case.scale_is_given, (case.arguments, plan)
         assert plan.quantizer_sms <= H100_SMS // 2, (case.arguments, plan)
         assert plan.quantizer_sms % cluster_size(plan) == 0, (case.arguments, plan)

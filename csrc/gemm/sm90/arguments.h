@@ -37,7 +37,8 @@ struct Arguments {
   bool has_first_wave, has_cluster, has_out_map, has_a_scales_map;
   bool has_scale_columns;  // a_scales are fp32 in dense columns: one for each promotion, or a single one
   bool scales_columns, has_columns;  // the second with a bias too
-  bool has_constant_scales;          // one for all tokens, and one for all weights
+  bool has_one_token_scale;
+  bool has_constant_scales;  // one for all tokens, and one for all weights
   Plan plan;
   SharedLayout layout;
   ScaleGroups groups;

@@ -35,7 +35,7 @@ __device__ __forceinline__ void for_each_fragment(Accumulator<T>& sum, int warp,
 #pragma unroll
   for (int i = 0; i < T::kSlabs * T::kFragments; ++i) {
     const int slab = i / T::kFragments, place = i % T::kFragments;
-    f(sum[slab] + 4 * place, T::mma_row(warp, slab), 8 * place);
+    f(sum[slab] + 4 * place, T::mma_row(warp, slab), T::half_of(warp) * T::kMmaColumns + 8 * place);
   }
 }
 
@@ -100,13 +100,15 @@ __device__ __forceinline__ int rows_for_tma(const Arguments& args, const Tile& t
 template <class T>
 struct Patch {
   static constexpr int kRows = T::kSwapped ? T::kTokens : 16;
-  static constexpr int kChunks = T::kSwapped ? 2 : T::kWeights / 8;  // of 16 bytes, in a row
-  static constexpr bool kSwizzled = kChunks % 8 == 0;                // then it is boxes of 128-byte rows
-  static constexpr int kBoxBytes = T::kTokens * 128;
+  static constexpr int kChunks = T::kSwapped ? 2 : T::kMmaColumns / 8;  // of 16 bytes, in a row
+  static constexpr bool kSwizzled = kChunks % 8 == 0;                   // then it is boxes of 128-byte rows
+  static constexpr int kBoxColumns = kSwizzled ? 64 : T::kMmaColumns,
+                       kBoxBytes = T::kTokens * kBoxColumns * 2;
   char* data;
 
-  __device__ __forceinline__ Patch(const Arguments& args, int mma_row)
-      : data(Shared<T>{args.layout}.staging() + mma_row * (kSwizzled ? 128 : T::kMmaColumns * 2)) {}
+  __device__ __forceinline__ Patch(const Arguments& args, int mma_row, int half = 0)
+      : data(Shared<T>{args.layout}.staging() + half * T::kTokens * T::kMmaColumns * 2 +
+             mma_row * (kSwizzled ? 128 : T::kMmaColumns * 2)) {}
 
   __device__ __forceinline__ char* chunk(int row, int index) const {
     if constexpr (T::kSwapped) return data + row * 32 + (index ^ row / 4 % 2) * 16;
@@ -173,7 +175,8 @@ __device__ __forceinline__ void store_tile(const Arguments& args, const Tile& ti
   const auto fill = [&](auto type) {
 #pragma unroll
     for (int slab = 0; slab < T::kSlabs; ++slab)
-      Patch<T>(args, T::mma_row(warp, slab)).template fill<decltype(type)::value>(sum[slab]);
+      Patch<T>(args, T::mma_row(warp, slab), T::half_of(warp))
+          .template fill<decltype(type)::value>(sum[slab]);
   };
   if (__builtin_expect(element == Element::kBFloat16, 1)) {
     fill(std::integral_constant<Element, Element::kBFloat16>{});
@@ -189,8 +192,9 @@ __device__ __forceinline__ void store_tile(const Arguments& args, const Tile& ti
   for (int slab = 0; slab < T::kSlabs; ++slab) {
     const int mma_row = T::mma_row(warp, slab), row = tile.row + (T::kSwapped ? 0 : mma_row);
     if (row >= tile.row_end || (by_tma && mma_row < rows_for_tma<T>(args, tile))) continue;
-    Patch<T>(args, mma_row)
-        .store_by_lanes(args, token_batch(args, tile), row, tile.column + (T::kSwapped ? mma_row : 0),
+    Patch<T>(args, mma_row, T::half_of(warp))
+        .store_by_lanes(args, token_batch(args, tile), row,
+                        tile.column + (T::kSwapped ? mma_row : T::half_of(warp) * T::kMmaColumns),
                         tile.row_end - row);
   }
 }
@@ -205,9 +209,9 @@ __device__ __forceinline__ void store_staged_tile(const Arguments& args, const T
 #pragma unroll 1
     for (int row = 0; row < rows; row += args.out_box_rows) {
 #pragma unroll
-      for (int box = 0; box < (Patch<T>::kSwizzled ? T::kWeights / 64 : 1); ++box) {
+      for (int box = 0; box < T::kWeights / Patch<T>::kBoxColumns; ++box) {
         cute::SM90_TMA_STORE_3D::copy(&args.out_map, Patch<T>(args, row).data + box * Patch<T>::kBoxBytes,
-                                      tile.column + box * 64, tile.row + row, batch);
+                                      tile.column + box * Patch<T>::kBoxColumns, tile.row + row, batch);
       }
     }
     cute::tma_store_arrive();

@@ -35,7 +35,7 @@ __device__ __forceinline__ Box weight_box(const Arguments& args, int row) {
 template <class T>
 __device__ __forceinline__ void expect_codes(int stage, int token_bytes, int weight_bytes) {
   Control& control = control_block();
-  if constexpr (T::kQuantizes) control.tokens_full[stage].arrive_and_expect_tx(token_bytes);
+  if constexpr (T::kQuantizes && !T::kPaired) control.tokens_full[stage].arrive_and_expect_tx(token_bytes);
   control.stage_full[stage].arrive_and_expect_tx(weight_bytes + (T::kQuantizes ? 0 : token_bytes));
 }
 
@@ -51,7 +51,7 @@ __device__ __forceinline__ void load_first_lap(const Arguments& args, const Clus
                                                const Tile& tile) {
   const Shared<T> shared{args.layout};
   Control& control = control_block();
-  const Box tokens = token_box(args, tile.row), weights = weight_box(args, tile.column);
+  const Box tokens = token_box(args, tile.row), weights = weight_box(args, weight_row<T>(args, tile, 0));
   const auto load_stage = [&](int stage) {
     const Barrier& full = control.stage_full[stage];
     const Barrier& tokens_full = T::kQuantizes ? control.tokens_full[stage] : full;
@@ -61,12 +61,12 @@ __device__ __forceinline__ void load_first_lap(const Arguments& args, const Clus
       return box.bytes;
     };
     int weight_bytes = load(weights, full, args.weight_hint, shared.weights(stage));
-    int token_bytes = load(tokens, tokens_full, kKeepInL2, shared.tokens(stage));
-    if (args.plan.cluster_rows > 1) {
-      weight_bytes += load(weight_box(args, tile.column + T::kWeights / 2), full, args.weight_hint,
-                           shared.weights(stage) + T::kWeights / 2 * kBlockK);
+    int token_bytes = T::kPaired ? 0 : load(tokens, tokens_full, kKeepInL2, shared.tokens(stage));
+    if (T::kHalves || args.plan.cluster_rows > 1) {
+      weight_bytes += load(weight_box(args, weight_row<T>(args, tile, T::kWeights / 2)), full,
+                           args.weight_hint, shared.weights(stage) + T::kWeights / 2 * kBlockK);
     }
-    if (T::kTokens >= 64 && args.plan.cluster_columns > 1) {
+    if (T::kTokens >= 64 && !T::kPaired && args.plan.cluster_columns > 1) {
       token_bytes += load(token_box(args, tile.row + T::kTokens / 2), full, kKeepInL2,
                           shared.tokens(stage) + T::kTokens / 2 * kBlockK);
     }

@@ -37,13 +37,13 @@ void describe_operands(Arguments& args) {
   const int token_batches = shape.routing == Routing::kGrouped ? 1 : shape.batches;
   const auto describe = [&](CUtensorMap(&maps)[2], const View& view, int rows, int batches, int box_rows,
                             bool boxes_are_aligned) {
-    const bool codes = view.element == Element::kCode;
+    const bool codes = view.element == Element::kCode, swizzled = codes || variant.paired();
     const auto encode = [&](CUtensorMap& map, int height) {
-      encode_tensor_map(
-          map, view,
-          {codes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.k, rows, batches,
-           kBlockK, height, codes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-           CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
+      encode_tensor_map(map, view,
+                        {codes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.k,
+                         rows, batches, swizzled ? 128 / bytes_of(view.element) : kBlockK, height,
+                         swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+                         CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
     };
     const int last_row = boxes_are_aligned ? (rows - 1) / box_rows * box_rows : INT32_MAX;
     const int whole = least(box_rows, rows), last = boxes_are_aligned ? rows - last_row : whole;
@@ -58,19 +58,19 @@ void describe_operands(Arguments& args) {
   };
 
   args.w_boxes = describe(args.w_maps, params.w, shape.n, shape.batches,
-                          variant.weights / (variant.gated() ? 2 : plan.cluster_rows), true);
+                          variant.weights / greatest(variant.weight_halves(), plan.cluster_rows), true);
   args.a_boxes = describe(args.a_maps, params.a, shape.m, token_batches,
                           variant.tokens / plan.cluster_columns, shape.routing != Routing::kGrouped);
-  args.has_out_map = variant.kind == Kind::kWide && plan.splits == 1 &&
+  args.has_out_map = (variant.kind == Kind::kWide || variant.paired()) && plan.splits == 1 &&
                      params.out.element != Element::kFloat32 && shape.n % 8 == 0;
   if (args.has_out_map) {
     args.out_box_rows = shape.routing == Routing::kDense ? least(variant.tokens, shape.m) : 16;
-    const bool swizzled = variant.weights % 64 == 0;
-    encode_tensor_map(
-        args.out_map, params.out,
-        {CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.n, shape.m, token_batches, swizzled ? 64 : variant.weights,
-         args.out_box_rows, swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-         CU_TENSOR_MAP_L2_PROMOTION_NONE});
+    const bool swizzled = variant.mma_columns() % 64 == 0;
+    encode_tensor_map(args.out_map, params.out,
+                      {CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.n, shape.m, token_batches,
+                       swizzled ? 64 : variant.mma_columns(), args.out_box_rows,
+                       swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+                       CU_TENSOR_MAP_L2_PROMOTION_NONE});
   }
 }
 
@@ -78,7 +78,11 @@ void describe_token_scales(Arguments& args) {
   const GemmShape& shape = args.params.shape;
   const Variant& variant = kVariants[args.plan.variant];
   const View& scales = args.params.a_scales;
-  args.has_scale_columns = scales.element == Element::kFloat32 && scales.row_stride == sizeof(float) &&
+  args.has_one_token_scale = scales.row_stride == 0 &&
+                             (scales.column_stride == 0 || shape.block_k >= shape.k) &&
+                             scales.element != Element::kPackedExponents;
+  args.has_scale_columns = !variant.quantizes() && scales.element == Element::kFloat32 &&
+                           scales.row_stride == sizeof(float) &&
                            (shape.block_k == kBlockK / variant.parts() || shape.block_k >= shape.k);
   const int batches = shape.routing == Routing::kGrouped ? 1 : shape.batches;
   const View columns{scales.data, batches > 1 ? scales.batch_stride : 0, scales.column_stride,

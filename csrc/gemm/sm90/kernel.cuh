@@ -5,6 +5,7 @@
 //   TMA         loads codes into the ring of stages                        load_codes.cuh
 //   scale (2)   load scales into the ring of chunks, and the bias          load_scales.cuh
 //   quantizer   in some variants: turn a stage's tokens into codes         quantize_tokens.cuh
+//               or in a paired one, make them for both CTAs                quantize_for_pair.cuh
 //   math        multiply and promote, then stage the result                mainloop.cuh, epilogue.cuh
 //
 //   buffer        is ready at                          is free at
@@ -27,6 +28,7 @@
 #include "gemm/sm90/load_codes.cuh"
 #include "gemm/sm90/load_scales.cuh"
 #include "gemm/sm90/mainloop.cuh"
+#include "gemm/sm90/quantize_for_pair.cuh"
 #include "gemm/sm90/quantize_tokens.cuh"
 #include "gemm/sm90/schedule_tiles.cuh"
 #include "gemm/sm90/split_k.cuh"
@@ -91,7 +93,7 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Clust
     }
     if constexpr (T::kGated) {
       store_gated_tile<T>(args, Tile(tile), sum, recomputed_from(warp));
-    } else if (args.plan.splits > 1) {
+    } else if (!T::kPaired && args.plan.splits > 1) {
       reduce_and_store_tile<T>(args, Tile(tile), sum, columns, recomputed_from(warp), role.split_rank);
     } else {
       if (args.layout.staging == 0) sync_math_warps<T>();  // all must be done with the stages
@@ -107,7 +109,12 @@ __global__ void __maxnreg__(T::kLaunchRegisters) gemm_kernel(const __grid_consta
   const int warp = warp_index();
 
   constexpr bool kMovesRegisters = T::kMathRegisters != T::kFeedRegisters;
-  if (warp >= T::kMathWarps) {
+  if (T::kPaired && warp >= T::kMathWarps + 4) {
+    if constexpr (T::kPaired) {
+      cutlass::arch::warpgroup_reg_dealloc<T::kQuantizerRegisters>();
+      quantize_for_pair<T>(args, ClusterRole(args), warp - T::kMathWarps - 4);
+    }
+  } else if (warp >= T::kMathWarps) {
     if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<T::kFeedRegisters>();
     const ClusterRole role(args);
     if (warp == T::kMathWarps) {
@@ -116,7 +123,7 @@ __global__ void __maxnreg__(T::kLaunchRegisters) gemm_kernel(const __grid_consta
       schedule_tiles<T>(args, role);
     } else if (warp < T::kMathWarps + 4) {
       load_scales<T>(args, role, warp - T::kMathWarps - 2);
-    } else if constexpr (T::kQuantizes) {
+    } else if constexpr (T::kQuantizes && !T::kPaired) {
       quantize_tokens<T>(args, role, warp - T::kMathWarps - 4);
     }
   } else {

@@ -55,7 +55,7 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const Cluster
     int token_bytes = tokens.box.bytes, weight_bytes = weights.box.bytes;
     if (kSharedTokens) token_bytes += token_box(args, tile.row + T::kTokens / 2 - token_share).bytes;
     const Box other_weights = weight_box(args, weight_row<T>(args, tile, T::kWeights / 2 - weight_share));
-    if (kSharedWeights || T::kGated) weight_bytes += other_weights.bytes;
+    if (kSharedWeights || T::kHalves) weight_bytes += other_weights.bytes;
     wait_for_inputs(args);
 #pragma unroll 1
     while (block < role.blocks.end) {
@@ -70,9 +70,10 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const Cluster
         const Barrier& full = control.stage_full[stage.index];
         stage.wait_free(control.stage_free);
         weights.load(stage.index * T::kCodeBytes, full, block * kBlockK);
-        tokens.load(stage.index * T::kCodeBytes, T::kQuantizes ? control.tokens_full[stage.index] : full,
-                    block * kBlockK);
-        if constexpr (T::kGated) {
+        if constexpr (!T::kPaired)
+          tokens.load(stage.index * T::kCodeBytes, T::kQuantizes ? control.tokens_full[stage.index] : full,
+                      block * kBlockK);
+        if constexpr (T::kHalves && !kSharedWeights) {
           load_box(*other_weights.map, full, args.weight_hint,
                    shared.weights(stage.index) + T::kWeights / 2 * kBlockK, block * kBlockK,
                    other_weights.row, tile.batch);
@@ -97,8 +98,8 @@ __device__ __forceinline__ void load_codes(const Arguments& args, const ClusterR
   __syncwarp();
   meet_cluster(args);
   if (!cute::elect_one_sync()) return;
-  const bool shared_tokens = T::kTokens >= 64 && args.plan.cluster_columns > 1;
-  const bool shared_weights = !T::kGated && args.plan.cluster_rows > 1;
+  const bool shared_tokens = T::kPaired || (T::kTokens >= 64 && args.plan.cluster_columns > 1);
+  const bool shared_weights = !T::kPaired && args.plan.cluster_rows > 1;
   if (!shared_tokens && !shared_weights) {
     fill_stages<T, false, false>(args, role);
   } else if (!shared_weights) {

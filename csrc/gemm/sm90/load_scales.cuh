@@ -67,14 +67,15 @@ class TokenScales {
   static constexpr int kBatch = least(256 / T::kTokens, kParts);  // what fits the registers
 
   // Columns of fp32, as the quantizers lay them out, are copied by TMA or with next to no arithmetic.
-  enum class Way { kAny, kColumns, kTma };
+  enum class Way { kAny, kColumns, kTma, kOne };
 
  public:
   using Carrier = ScaleCarrier<T::kTokens, kBatch>;
   static constexpr bool kFew = T::kTokens < 64 && !T::kQuantizes;  // one Carrier then takes a chunk's
 
   __device__ __forceinline__ TokenScales(const Arguments& args, const Tile& tile) : args_(args) {
-    if (T::kTokens < 64 || !args.has_scale_columns) return;
+    if (T::kTokens >= 64 && args.has_one_token_scale) way_ = Way::kOne;
+    if (T::kTokens < 64 || T::kQuantizes || !args.has_scale_columns) return;
     if (args.has_a_scales_map && tile.row % 4 == 0) {
       way_ = Way::kTma;
     } else if (args.params.shape.m - tile.row >= T::kTokens) {
@@ -96,6 +97,14 @@ class TokenScales {
     }
     if (way_ == Way::kColumns) return copy_columns(tile, first_part, to);
     const Element element = args_.params.a_scales.element;
+    if (way_ == Way::kOne) {
+      const float scale =
+          load_float</*kPastL1=*/true>(args_.params.a_scales.row(token_batch(args_, tile), 0), element);
+#pragma unroll
+      for (int i = 0; i < kParts * T::kTokens; i += 128)
+        reinterpret_cast<float4*>(to + i)[lane_index()] = {scale, scale, scale, scale};
+      return;
+    }
 #pragma unroll 1
     for (int part = 0; part < kParts; part += kBatch) {
       Carrier carrier;
@@ -217,8 +226,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
     const char* weight_rows[WeightCarrier::kRows];
 #pragma unroll
     for (int i = 0; i < WeightCarrier::kRows; ++i) {
-      const int row = min(weight_row<T>(args, tile, WeightCarrier::scale_of_row(i) * T::kWeightsPerScale),
-                          params.shape.n - 1);
+      const int row = min(scaled_row<T>(args, tile, WeightCarrier::scale_of_row(i)), params.shape.n - 1);
       weight_rows[i] = params.w_scales.row(tile.batch, args.block_n.divide(row));
     }
     // With one group along K, a slot that has had a chunk of this tile holds what the next one would bring.

@@ -64,7 +64,7 @@ class Mainloop {
     for (int i = 0; i < T::kSlabs * T::kFragments * 4; ++i)
       sum[i / (T::kFragments * 4)][i % (T::kFragments * 4)] = 0;
     operands_.acquire_chunk();
-    if (T::kSwapped || first_row_ + T::mma_row(0, T::kSlabs - 1) < live_rows) {
+    if (T::kSwapped || T::kPaired || first_row_ + T::mma_row(0, T::kSlabs - 1) < live_rows) {
       multiply<T::kSlabs>(sum, blocks);
     } else if (T::kSlabs > 1 && !T::kGated && first_row_ < live_rows) {
       multiply<1>(sum, blocks);
@@ -83,12 +83,14 @@ class Mainloop {
  private:
   static constexpr int kPassAfter = 1;
 
-  __device__ __forceinline__ void issue(float (&partial)[T::kFragments * 4], uint32_t tokens, int slab,
+  __device__ __forceinline__ void issue(float (&partial)[T::kFragments * 4], uint32_t codes, int slab,
                                         int part) const {
     constexpr int kSteps = kBlockK / 32 / T::kParts, kRow = kBlockK / 16;
-    const uint32_t weights = tokens + T::kTokenBytes / 16 + (T::kGated ? slab * T::kMmaColumns * kRow : 0);
+    const int half = T::kGated ? slab : T::kPaired ? first_row_ / kSlabRows : 0;
+    const uint32_t tokens = codes + T::kTokensAt / 16,
+                   weights = codes + T::kWeightsAt / 16 + half * T::kMmaColumns * kRow;
     const uint32_t rows = (T::kSwapped ? weights : tokens) +
-                          ((T::kMathGroups > 1 ? first_row_ : 0) + T::mma_row(0, slab)) * kRow;
+                          ((T::kMathGroups > 1 && !T::kPaired ? first_row_ : 0) + T::mma_row(0, slab)) * kRow;
     pin(partial);
     turns_.wait();
     cute::warpgroup_arrive();
@@ -109,7 +111,9 @@ class Mainloop {
   __device__ __forceinline__ void multiply(Accumulator<T>& sum, int blocks) {
     constexpr int kPerBlock = kLiveSlabs * T::kParts, kSteps = T::kChunkBlocks * kPerBlock,
                   kBuffers = T::kBuffers;
-    static_assert(kSteps % kBuffers == 0 && (!T::kQuantizes || kBuffers > 1));
+    // Where they come with the stage, or registers are too few to hold two steps' scales.
+    constexpr bool kScalesLast = kBuffers == 1 ? T::kQuantizes : T::kMmaColumns > 128;
+    static_assert(kSteps % kBuffers == 0);
     float partials[kBuffers][T::kFragments * 4];
     PartialScales<T> scales;
     uint32_t stage;
@@ -142,13 +146,14 @@ class Mainloop {
       const bool ends_chunk = whole_chunk && next == kSteps;
       if (ends_chunk) operands_.release_chunk(), operands_.acquire_chunk();
       if constexpr (kBuffers > 1) acquire(next);
-      load_scales(ends_chunk ? 0 : next, first_block);
+      if constexpr (!kScalesLast) load_scales(ends_chunk ? 0 : next, first_block);
       await(running);
       if constexpr (kBuffers > 1) {
         start(next), promote(running, factors, running_stage);
       } else {
         promote(running, factors, running_stage), acquire(next), start(next);
       }
+      if constexpr (kScalesLast) load_scales(ends_chunk ? 0 : next, first_block);
     };
     const auto finish = [&]<int kBlocks>(Constant<kBlocks>, int first_block) {
       constexpr Constant<kBlocks * kPerBlock - 1> last;

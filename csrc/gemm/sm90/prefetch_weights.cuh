@@ -17,8 +17,7 @@ __device__ __forceinline__ uint32_t touch_line(const char* address) {
 // Goes through the tiles in the first `slots` slots, which the calling warp has filled.
 template <class T>
 __device__ __forceinline__ void prefetch_weights(const Arguments& args, const ClusterRole& role, int slots) {
-  constexpr int kRun = 4;    // neighbouring lines of a row that are asked for together
-  constexpr int kDepth = 4;  // lines in flight for each lane: over all SMs, about what keeps DRAM busy
+  constexpr int kRun = 4;  // neighbouring lines of a row that are asked for together
   constexpr int kRowsAtOnce = 32 / kRun;
   Control& control = control_block();
   const GemmParams& params = args.params;
@@ -38,21 +37,26 @@ __device__ __forceinline__ void prefetch_weights(const Arguments& args, const Cl
     asm volatile("prefetch.global.L2 [%0];" ::"l"(params.w_scales.row(tile.batch, scale_row) +
                                                   params.w_scales.scale_offset(group)));
 
+    // An item is a run in one row. Rows count to a power of two, which spares a division.
+    const int shift = 31 - __clz(2 * min(rows, args.plan.prefetch_rows) - 1);
+    const int items = ceil_div(end - role.blocks.begin, kRun) << shift;
+    const char* origin = params.w.row(tile.batch, tile.column);
 #pragma unroll 1
-    for (int first_block = role.blocks.begin; first_block < end; first_block += kRun) {
-      const int block = first_block + lane % kRun;
-      const char* address = params.w.row(tile.batch, tile.column + lane / kRun) + block * kBlockK;
-#pragma unroll 1
-      for (int top = 0; top < rows; top += kDepth * kRowsAtOnce) {
-        if (__any_sync(~0u, control.inputs_ready.test_wait(0))) return;
-        uint32_t bytes[kDepth] = {};
+    for (int first = 0; first < items; first += args.plan.prefetch_depth * kRowsAtOnce) {
+      if (__any_sync(~0u, control.inputs_ready.test_wait(0))) return;
+      uint32_t bytes[kMaxPrefetchDepth] = {};
 #pragma unroll
-        for (int i = 0; i < kDepth; ++i, address += kRowsAtOnce * params.w.row_stride) {
-          if (top + i * kRowsAtOnce + lane / kRun < rows && block < end) bytes[i] = touch_line(address);
-        }
-        const uint32_t all = __reduce_or_sync(~0u, bytes[0] | bytes[1] | bytes[2] | bytes[3]);
-        if (lane == 0) control.sinks[kSetUpWarps] = all;
+      for (int i = 0; i < kMaxPrefetchDepth; ++i) {
+        const int item = first + i * kRowsAtOnce + lane / kRun, row = item & ((1 << shift) - 1);
+        const int block = role.blocks.begin + (item >> shift) * kRun + lane % kRun;
+        if (i < args.plan.prefetch_depth && row < rows && block < end)
+          bytes[i] = touch_line(origin + row * params.w.row_stride + block * kBlockK);
       }
+      uint32_t all = 0;
+#pragma unroll
+      for (uint32_t byte : bytes) all |= byte;
+      all = __reduce_or_sync(~0u, all);
+      if (lane == 0) control.sinks[kSetUpWarps] = all;
     }
   }
 }

@@ -20,14 +20,16 @@ template <class T>
 struct PartialScales {
   static constexpr int kRows = T::kSwapped && T::kWeightsPerScale > 1 ? 1 : 2;
   float rows[kRows];
-  float columns[T::kSwapped ? 2 * T::kFragments : T::kGated ? 1 : T::kWeightScales];
+  float columns[T::kSwapped ? 2 * T::kFragments : T::kWeightScales];
 
   // Where a thread's first scales lie among a tile's.
   static __device__ __forceinline__ int first_token(int warp) {
-    return T::kSwapped ? lane_index() % 4 * 2 : warp * 16 + lane_index() / 4;
+    return T::kSwapped ? lane_index() % 4 * 2 : T::mma_row(warp, 0) + lane_index() / 4;
   }
   static __device__ __forceinline__ int first_weight(int warp) {
-    return !T::kSwapped ? 0 : kRows == 1 ? warp / 4 : warp * 16 + lane_index() / 4;
+    return !T::kSwapped ? T::half_of(warp) * T::kWeightScaleSlots / 2
+           : kRows == 1 ? warp / 4
+                        : warp * 16 + lane_index() / 4;
   }
 
   __device__ __forceinline__ void load(const float* tokens, const float* weights, int slab) {

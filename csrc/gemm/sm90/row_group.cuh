@@ -14,6 +14,13 @@ __device__ __forceinline__ uint4& own_chunk(char* box, int chunk) {
   return *reinterpret_cast<uint4*>(box + lane_index() * 128 + (chunk ^ lane_index() % 8) * 16);
 }
 
+template <Element kElement>
+__device__ __forceinline__ RawStrip<kElement> own_strip(char* first_box, int box_stride, int strip) {
+  char* box = first_box + strip / 4 * box_stride;
+  const uint4 low = own_chunk(box, strip % 4 * 2), high = own_chunk(box, strip % 4 * 2 + 1);
+  return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+}
+
 // A group of kBlockK values in one lane's registers.
 template <Element kElement>
 class RowGroup {
@@ -29,11 +36,9 @@ class RowGroup {
   __device__ __forceinline__ uint32_t load(char* first_box, int box_stride) {
     uint32_t magnitudes = 0;
 #pragma unroll
-    for (int i = 0; i < 2 * kStripsInGroup; ++i) {
-      const uint4 four = own_chunk(first_box + i / 8 * box_stride, i % 8);
-      uint32_t* words = raw_[i / 2].words + i % 2 * 4;
-      words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
-      if (i % 2 == 1) magnitudes = larger_magnitudes<kElement>(magnitudes, largest_magnitudes(raw_[i / 2]));
+    for (int i = 0; i < kStripsInGroup; ++i) {
+      raw_[i] = own_strip<kElement>(first_box, box_stride, i);
+      magnitudes = larger_magnitudes<kElement>(magnitudes, largest_magnitudes(raw_[i]));
     }
     return magnitudes;
   }

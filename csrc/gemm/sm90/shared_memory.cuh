@@ -34,8 +34,12 @@ template <class T>
 struct Shared {
   const SharedLayout& layout;
 
-  __device__ __forceinline__ char* tokens(int stage) const { return stages() + stage * T::kCodeBytes; }
-  __device__ __forceinline__ char* weights(int stage) const { return tokens(stage) + T::kTokenBytes; }
+  __device__ __forceinline__ char* tokens(int stage) const {
+    return stages() + stage * T::kCodeBytes + T::kTokensAt;
+  }
+  __device__ __forceinline__ char* weights(int stage) const {
+    return stages() + stage * T::kCodeBytes + T::kWeightsAt;
+  }
   // A chunk holds its token scales, part by part, and then its weight scales.
   __device__ __forceinline__ float* token_scales(int chunk) const {
     return reinterpret_cast<float*>(stages() + layout.scales) + chunk * T::kChunkFloats;
@@ -131,6 +135,14 @@ template <class T>
 __device__ __forceinline__ int weight_row(const Arguments& args, const Tile& tile, int i) {
   if constexpr (!T::kGated) return tile.column + i;
   return tile.column / 2 + i % T::kMmaColumns + (i < T::kMmaColumns ? 0 : args.params.shape.n / 2);
+}
+
+// The first row of the weight that a tile's `slot`-th scale is for.
+template <class T>
+__device__ __forceinline__ int scaled_row(const Arguments& args, const Tile& tile, int slot) {
+  constexpr int kInHalf = T::kWeightScaleSlots / 2;
+  const int skipped = T::kPaired && slot >= kInHalf ? kInHalf - T::kWeightScales : 0;
+  return weight_row<T>(args, tile, (slot - skipped) * T::kWeightsPerScale);
 }
 
 // In a grouped product all experts' rows lie in one matrix.

@@ -15,15 +15,18 @@ struct Traits {
   static constexpr bool kSwapped = kVariant.swapped();
   static constexpr bool kQuantizes = kVariant.quantizes();
   static constexpr bool kGated = kVariant.gated();
+  static constexpr bool kPaired = kVariant.paired();
+  static constexpr bool kHalves = kVariant.weight_halves() > 1;
   static constexpr int kParts = kVariant.parts();
   static constexpr int kBuffers = kVariant.buffers;
 
   static constexpr int kMathGroups = kVariant.math_groups;
   static constexpr int kMathWarps = 4 * kMathGroups;
-  static constexpr int kQuantizerWarps = 4 * (kVariant.feed_groups() - 1);
+  static constexpr int kQuantizerWarps = kQuantizes ? 4 : 0;
   static constexpr int kThreads = kVariant.threads();
   static constexpr int kMathRegisters = kVariant.math_registers;
   static constexpr int kFeedRegisters = kVariant.feed_registers;
+  static constexpr int kQuantizerRegisters = kVariant.quantizer_registers;
   static constexpr int kLaunchRegisters = kVariant.launch_registers();
 
   static constexpr int kMmaColumns = kVariant.mma_columns();
@@ -36,18 +39,24 @@ struct Traits {
   static constexpr int kWeightScaleSlots = kVariant.weight_scale_slots();
   static constexpr int kChunkBlocks = kVariant.chunk_blocks();
   static constexpr int kChunkFloats = kVariant.chunk_floats();
-  static constexpr int kTokenBytes = kVariant.token_bytes();
   static constexpr int kCodeBytes = kVariant.code_bytes();
+  // Within a stage. A pair's tokens may still be on their way out when a single tile is staged, so they lie
+  // past it.
+  static constexpr int kTokensAt = kPaired ? kVariant.staging_bytes() : 0;
+  static constexpr int kWeightsAt = kPaired ? 0 : kVariant.token_bytes();
 
   static_assert(kSlabs * kSlabRows * kMathGroups * kMmaColumns == kTokens * kWeights &&
                 kMmaColumns % 16 == 0);
+  static_assert(!kPaired || (kTokens == kSlabRows && kMathGroups == 2));
   static_assert(kLaunchRegisters % 8 == 0 && kLaunchRegisters * kVariant.threads() <= 65536);
 
   // A warp's first row on wgmma's 64-row side. Warpgroups take slabs in turn, so that a short tile
   // still spreads over them. Gate and up are two slabs of the same rows.
   static __device__ __forceinline__ int mma_row(int warp, int slab) {
-    return (kGated ? 0 : slab) * kMathGroups * kSlabRows + warp * 16;
+    return (kGated ? 0 : slab) * kMathGroups * kSlabRows + (kPaired ? warp & 3 : warp) * 16;
   }
+  // A paired variant's warpgroups lie side by side instead.
+  static __device__ __forceinline__ int half_of(int warp) { return kPaired ? warp >> 2 : 0; }
 };
 
 // A thread's share of the tile. In each fragment, lane l holds rows l / 4 and l / 4 + 8 of columns

@@ -27,6 +27,21 @@ def sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return live, order, torch.searchsorted(sorted_ids, every_expert, right=True, out_int32=True)
 
 
+@torch.no_grad()
+def gemm_silu_mul_quantize(
+    product_dtype: torch.dtype, scale_format: str, scale_layout: str, **operands: Any
+) -> tuple[Tensor, Tensor]:
+    """Each step goes to the backend that it would have had as a call of its own."""
+    ops = torch.ops.fp8blk
+    results: tuple[Tensor, Tensor] = ops.silu_mul_quantize.default(
+        ops.gemm.default(**operands, out_dtype=product_dtype),
+        operands["block_size"][1],
+        scale_format=scale_format,
+        scale_layout=scale_layout,
+    )
+    return results
+
+
 def bmm(
     gemm: Product, a: Tensor, a_scales: Tensor, w: Tensor, w_scales: Tensor, bias: Tensor | None, **rest: Any
 ) -> Tensor:

@@ -145,6 +145,26 @@ def _rewrite_quantizers(graph: Graph, calls: list[Node]) -> bool:
     return True
 
 
+def _join_product_and_activation(graph: Graph, call: Node) -> bool:
+    """For a `silu_mul_quantize` of a `gemm` that nothing else reads."""
+    given = _by_name(call)
+    product = patterns.rows_behind(given["x"])
+    if product.target is not ops.gemm.default or value(given["x"]).dim() != 2:
+        return False
+    operands = _by_name(product)
+    usual = {"masked_m": None, "eps": 1e-10, "group_size": operands["block_size"][1]}
+    if any(given[name] != usual[name] for name in usual) or patterns.readers(product) != {call}:
+        return False
+    del operands["out_dtype"]
+    tensors = [operands.pop(name) for name in ("a", "a_scales", "w", "w_scales", "bias")]
+    storage = {name: given[name] for name in ("scale_format", "scale_layout")}
+    with graph.inserting_before(product):  # a later step may write into its operands
+        op, dtype = ops.gemm_silu_mul_quantize.default, value(product).dtype
+        call.replace_all_uses_with(_add(graph, op, *tensors, product_dtype=dtype, **operands, **storage))
+    graph.erase_node(call)
+    return True
+
+
 def fuse(graph: Graph) -> None:
     # Export adds these to every cast. They would count as readers, and Inductor drops them later anyway.
     for check in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
@@ -152,6 +172,10 @@ def fuse(graph: Graph) -> None:
     quantizers = _sharers(graph, ops.quantize, lambda given: tuple(given.values()))
     changes = [_rewrite_quantizers(graph, calls) for calls in quantizers]
     changes += [_rewrite_linears(graph, calls) for calls in _sharers(graph, ops.linear, _linear_key)]
+    if any(changes):
+        graph.eliminate_dead_code()  # or the steps that were replaced would count as readers
+    activations = graph.find_nodes(op="call_function", target=ops.silu_mul_quantize.default)
+    changes += [_join_product_and_activation(graph, call) for call in activations]
     if any(changes):
         graph.eliminate_dead_code()
         graph.lint()

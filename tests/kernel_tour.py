@@ -75,6 +75,7 @@ def _large_grid_stops(device):
     for dtype, ids in [(torch.bfloat16, torch.int64), (torch.float16, torch.int32)]:
         yield _example_stop(device, "quantize", 8200, dtype=dtype)
         yield _example_stop(device, "moe", 1030, dtype=dtype, topk_ids=ids)
+    yield from (_example_stop(device, "linear", 8200, dtype=dtype) for dtype in FLOATS)
     yield Stop("moe whose first product activates", "moe", functools.partial(_busy_experts, device))
 
 
@@ -85,6 +86,7 @@ def _example_stops(device):
         yield stop(op, 70, striding="misaligned")
     for dtype, striding in itertools.product(FLOATS, (None, "odd pitch")):
         yield stop("quantize", dtype=dtype, striding=striding)
+        yield stop("linear", dtype=dtype, striding=striding)  # with a static scale
         yield stop("silu_mul_quantize", dtype=dtype, striding=striding, masked_m=None)
     for dtype, weight in itertools.product(FLOATS, FLOATS):
         yield stop("rms_norm_quantize", dtype=dtype, weight=weight)

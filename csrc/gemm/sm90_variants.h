@@ -107,7 +107,6 @@ constexpr Variant kVariants[] = {
     {Kind::kWide,       256, 128, 2, 1, 224,  56},
     {Kind::kGated,      128, 256, 2, 1, 224,  56},
     {Kind::kPaired,      64, 288, 2, 1, 184,  48, 96},
-    {Kind::kWide,        64, 144, 1, 2, 248, 248},
     {Kind::kWide,        64, 128, 1, 2, 232, 232},
 };
 // clang-format on

@@ -7,21 +7,6 @@
 
 namespace fp8blk::sm90 {
 
-// partial (+)= a 64 x 32 slab times kColumns x 32, both K-major in shared memory with the 128-byte swizzle.
-// Addresses are in units of 16 bytes.
-template <int kColumns>
-__device__ __forceinline__ void wgmma(float (&partial)[kColumns / 2], uint32_t slab, uint32_t columns,
-                                      bool accumulate) {
-  using Code = cutlass::float_e4m3_t;
-  using Shape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::_32>;
-  using Mma = decltype(cute::SM90::GMMA::ss_op_selector<Code, Code, float, Shape>());
-  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{8 * kBlockK / 16} << 32;
-  [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
-    Mma::fma(kLayout | slab, kLayout | columns, partial[kIndices]...,
-             accumulate ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero);
-  }(std::make_integer_sequence<int, kColumns / 2>{});
-}
-
 // Makes warpgroups with one buffer start their wgmmas in turn. Left alone they share the tensor cores, finish
 // together, and leave them idle while both promote.
 template <class T>
@@ -111,8 +96,7 @@ class Mainloop {
   __device__ __forceinline__ void multiply(Accumulator<T>& sum, int blocks) {
     constexpr int kPerBlock = kLiveSlabs * T::kParts, kSteps = T::kChunkBlocks * kPerBlock,
                   kBuffers = T::kBuffers;
-    // Where they come with the stage, or registers are too few to hold two steps' scales.
-    constexpr bool kScalesLast = kBuffers == 1 ? T::kQuantizes : T::kMmaColumns > 128;
+    constexpr bool kScalesLast = kBuffers == 1 && T::kQuantizes;  // they come with the stage
     static_assert(kSteps % kBuffers == 0);
     float partials[kBuffers][T::kFragments * 4];
     PartialScales<T> scales;

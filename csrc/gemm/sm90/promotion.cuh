@@ -1,19 +1,10 @@
 // Adding a partial sum, times its two scales, to a tile's sum.
 #pragma once
 
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
-#include <cute/arch/mma_sm90.hpp>
-
 #include "gemm/sm90/shared_memory.cuh"
+#include "gemm/sm90/wgmma.cuh"
 
 namespace fp8blk::sm90 {
-
-// Keeps the compiler from moving uses of the registers across the wgmma fence or wait next to it.
-template <int kCount>
-__device__ __forceinline__ void pin(float (&registers)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(registers[i]);
-}
 
 // The scales of a thread's share of one partial sum.
 template <class T>

@@ -1,0 +1,33 @@
+// The tensor cores' FP8 instruction.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include <cute/arch/mma_sm90.hpp>
+
+#include "gemm/params.h"
+
+namespace fp8blk::sm90 {
+
+// partial (+)= a 64 x 32 slab times kColumns x 32, both K-major in shared memory with the 128-byte swizzle.
+// Addresses are in units of 16 bytes.
+template <int kColumns>
+__device__ __forceinline__ void wgmma(float (&partial)[kColumns / 2], uint32_t slab, uint32_t columns,
+                                      bool accumulate) {
+  using Code = cutlass::float_e4m3_t;
+  using Shape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::_32>;
+  using Mma = decltype(cute::SM90::GMMA::ss_op_selector<Code, Code, float, Shape>());
+  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{8 * kBlockK / 16} << 32;
+  [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
+    Mma::fma(kLayout | slab, kLayout | columns, partial[kIndices]...,
+             accumulate ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero);
+  }(std::make_integer_sequence<int, kColumns / 2>{});
+}
+
+// Keeps the compiler from moving uses of the registers across the wgmma fence or wait next to it.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(registers[i]);
+}
+
+}  // namespace fp8blk::sm90

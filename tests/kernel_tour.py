@@ -65,8 +65,8 @@ def _example_stop(device, op, m=5, **changes):
     return Stop(f"{op} M {m} {changes}", op, functools.partial(_example, device, op, m, **changes))
 
 
-def _busy_experts(device):
-    layer = Layer(device, tokens=1500, hidden=256, inner=384)
+def _experts(device, tokens, hidden=256, dtype=torch.bfloat16):
+    layer = Layer(device, tokens, hidden=hidden, inner=384, dtype=dtype)
     names = ("x", "w13", "w13_scales", "w2", "w2_scales", "topk_ids", "topk_weights")
     return dict(zip(names, layer.arguments(), strict=True))
 
@@ -76,7 +76,7 @@ def _large_grid_stops(device):
         yield _example_stop(device, "quantize", 8200, dtype=dtype)
         yield _example_stop(device, "moe", 1030, dtype=dtype, topk_ids=ids)
     yield from (_example_stop(device, "linear", 8200, dtype=dtype) for dtype in FLOATS)
-    yield Stop("moe whose first product activates", "moe", functools.partial(_busy_experts, device))
+    yield Stop("moe whose first product activates", "moe", functools.partial(_experts, device, 1500))
 
 
 def _example_stops(device):
@@ -93,6 +93,9 @@ def _example_stops(device):
     for dtype in FLOATS:
         yield stop("moe", dtype=dtype, topk_ids=torch.int32, activation="gelu")
         yield stop("moe", dtype=dtype, striding="misaligned")
+        yield Stop(f"moe of odd width, {dtype}", "moe", functools.partial(_experts, device, 5, 203, dtype))
+    for tokens in (1, 40, 120):
+        yield Stop(f"fused experts, {tokens} tokens", "moe", functools.partial(_experts, device, tokens))
     for layout in [([-1] * 3 + [0] * 40 + [-1] * 21 + [2] * 31 + [-1], None), ([5, 32, 70], 32)]:
         yield Stop(f"padded to {layout[1]}", "padded", functools.partial(_padded_call, device, *layout))
     yield Stop("quantize K 0", "quantize", lambda: {"x": torch.empty(3, 0, device=device), "group_size": -1})

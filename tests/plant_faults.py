@@ -104,6 +104,13 @@ FAULTS = {
             f"{RUNTIME}soak",
         ),
         _cuda(
+            "no wait for an expert's activations",
+            "moe/sm90/feed.cuh",
+            ".activated, rows * phase.blocks)",
+            ".activated, 0)",
+            "test_moe.py::test_fused_experts_sizes",
+        ),
+        _cuda(
             "no barrier in the norm",
             "quantize/rms_norm_quantize.cu",
             "__syncthreads();",

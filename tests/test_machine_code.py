@@ -92,8 +92,15 @@ def test_the_mxfp8_kernels_neither_spill_nor_await_each_wgmma():
         assert count(code, "HGMMA") > 2 * count(code, "WARPGROUP.DEPBAR"), variant
 
 
+def test_the_fused_experts_neither_spill_nor_await_each_wgmma():
+    (name,) = (name for name in kernel_names("90a") if "fused_experts" in name)
+    code = cuobjdump("90a", "-sass", "-fun", name).splitlines()
+    assert count(code, "STL") + count(code, "LDL") == 0
+    assert count(code, "QGMMA") > 4 * count(code, "WARPGROUP.DEPBAR")
+
+
 def test_only_the_gemms_differ_between_architectures():
-    """The quantizers and moe's kernels are there for both, and neither has the other's GEMM."""
+    """The quantizers and moe's small kernels are there for both, and neither has the other's products."""
 
     def shared(architecture, own):
         # nvcc's names for unnamed namespaces are the same in each architecture's pass.

@@ -171,6 +171,78 @@ def test_many_rows_give_the_bits_of_few(tokens, hidden, inner, dtype, on_input):
     assert_same_bits(whole.nan_to_num(), torch.cat(pieces).nan_to_num())
 
 
+def assert_fused_experts_give_the_bits_of_grouped_products(layer, **keywords):
+    """On sm90 one kernel does the work for few rows an expert, unless the tokens' rows are misaligned."""
+    fused = layer.run(**keywords)
+    layer.x = restrided(layer.x, "misaligned")
+    assert_same_bits(fused, layer.run(**keywords))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_sms", [None, 1, 5])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (1, 8, 8, 128, 128),
+        (16, 3, 2, 384, 256),
+        (17, 4, 3, 4224, 128),
+        (32, 2, 2, 256, 4352),
+        (65, 40, 5, 640, 384),
+        (300, 64, 7, 256, 128),
+        (1024, 200, 8, 128, 128),
+        (2730, 700, 12, 128, 128),
+    ],
+    ids=str,
+)
+def test_fused_experts_sizes(sizes, num_sms):
+    layer = Layer("cuda", *sizes)
+    layer.ids[1::5, 0] = -1
+    with fp8blk.config(num_sms=num_sms):
+        layer.check()
+        assert_fused_experts_give_the_bits_of_grouped_products(layer)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2, 16, 17, 32, 33, 64, 65, 130])
+def test_fused_experts_when_one_expert_gets_every_slot(tokens):
+    layer = Layer("cuda", tokens, experts=12)
+    layer.ids[:] = 7
+    layer.check()
+    assert_fused_experts_give_the_bits_of_grouped_products(layer)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("scale_dtype", SCALE_DTYPES, ids=str)
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_fused_experts_keywords(activation, scale_dtype, dtype):
+    for block_size, on_input in [((128, 128), True), ((256, 128), False)]:
+        storage = {"dtype": dtype, "block_size": block_size, "scale_dtype": scale_dtype}
+        layer = Layer("cuda", 50, hidden=640, inner=384, **storage)
+        layer.ids[::3, 0] = -1
+        layer.check(activation, 2.5, on_input)
+        assert_fused_experts_give_the_bits_of_grouped_products(
+            layer, activation=activation, apply_router_weight_on_input=on_input, combine=on_input
+        )
+
+
+def test_blocks_that_hold_all_of_w13_but_cut_w2(device):
+    Layer(device, 40, hidden=640, block_size=(300, 128)).check()
+
+
+@pytest.mark.parametrize("tokens", [3, 3000])
+def test_no_id_names_an_expert(device, tokens):
+    layer = Layer(device, tokens)
+    layer.ids[:] = -1
+    assert not layer.run().any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "experts"), [(1025, 1100), (3000, 7), (10_000, 2500)])
+def test_sorting_in_several_ctas(tokens, experts):
+    Layer("cuda", tokens, experts, 4, 64, 32).check(on_input=True)
+
+
 @pytest.mark.parametrize("striding", STRIDINGS)
 def test_strides(device, striding):
     layer = Layer(device)

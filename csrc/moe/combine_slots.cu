@@ -6,63 +6,84 @@
 namespace fp8blk {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 128, kMaxGridRows = 65535;
+constexpr int kBatch = 8;  // slots whose loads overlap
 
-template <Element kElement>
-__global__ void __launch_bounds__(kThreads, 4)
-    combine_slots(const __grid_constant__ Slots slots, const __grid_constant__ CombineParams params,
-                  int slots_in_row) {
-  constexpr int kBatch = 16 / bytes_of(kElement);  // slots whose loads overlap
+// A thread takes a `Word` of neighbouring columns.
+template <Element kElement, class Word>
+__global__ void __launch_bounds__(kThreads, 6)
+    combine_slots(const __grid_constant__ Slots slots, const __grid_constant__ CombineParams params) {
+  using Bits = typename RawStrip<kElement>::Bits;
+  constexpr int kValues = sizeof(Word) / sizeof(Bits);
+  union Values {
+    Word word;
+    Bits bits[kValues];
+  };
   let_next_kernel_start();
-  const int64_t out_rows = slots.tokens * slots.top_k / slots_in_row;
-  for_each_element(1, out_rows, ceil_div(params.columns, kStrip), [&](int64_t, int out_row, int strip) {
-    const int column = strip * kStrip, count = params.columns - column;
-    const int token = params.sum ? out_row : out_row / slots.top_k,
-              first_choice = params.sum ? 0 : out_row % slots.top_k;
-    Strip total = {};
-    for (int first = 0; first < slots_in_row; first += kBatch) {
+  const int out_row = blockIdx.x, token = params.sum ? out_row : out_row / slots.top_k;
+  const int begin = params.sum ? 0 : out_row % slots.top_k, end = params.sum ? slots.top_k : begin + 1;
+  for (unsigned word = blockIdx.y * kThreads + threadIdx.x; word < unsigned(params.columns) / kValues;
+       word += gridDim.y * kThreads) {
+    float total[kValues] = {};
+#pragma unroll 1
+    for (int first = begin; first < end; first += kBatch) {
       int rows[kBatch];
       float weights[kBatch];
-      RawStrip<kElement> products[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int choice = first_choice + min(first + i, slots_in_row - 1),
-                  slot = token * slots.top_k + choice;
-        const char* weight = slots.weights.at(0, token, choice);
-        rows[i] = __ldcg(slots.rows + slot);
-        weights[i] = params.apply_weights ? load_float</*kPastL1=*/true>(weight, slots.weights.element) : 1;
+        rows[i] = first + i < end ? __ldcg(slots.rows + token * slots.top_k + first + i) : -1;
+        weights[i] = params.factor;
+      }
+      if (params.apply_weights) {
+        uint32_t bits[kBatch];
+        with_bits_type(slots.weights.element, [&]<class WeightBits>(WeightBits) {
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i)
+            bits[i] = __ldcg(
+                reinterpret_cast<const WeightBits*>(slots.weights.at(0, token, min(first + i, end - 1))));
+        });
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) weights[i] *= bits_to_float(bits[i], slots.weights.element);
       }
       wait_for_previous_kernel();
+      Values products[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i >= slots_in_row) rows[i] = -1;
-        products[i].load(params.products.at(0, rows[i], column), bytes_of(kElement),
-                         rows[i] >= 0 ? count : 0);
+        // Read once, so they should not push the products that are still in L2 out of it.
+        if (rows[i] >= 0)
+          products[i].word = __ldcs(reinterpret_cast<const Word*>(params.products.row(0, rows[i])) + word);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (rows[i] < 0) continue;
-        Strip values;
-        products[i].widen(values);
 #pragma unroll
-        for (int j = 0; j < kStrip; ++j) total[j] += values[j] * (weights[i] * params.factor);
+        for (int j = 0; j < kValues; ++j)
+          total[j] += bits_to_float(products[i].bits[j], kElement) * weights[i];
       }
     }
-    RawStrip<kElement> result;
-    result.round(total);
-    result.store(params.out.at(0, out_row, column), count);
-  });
+    Values result;
+#pragma unroll
+    for (int j = 0; j < kValues; ++j)
+      result.bits[j] =
+          kElement == Element::kFloat32 ? __float_as_uint(total[j]) : pack_pair(total[j], 0, kElement);
+    reinterpret_cast<Word*>(params.out.row(0, out_row))[word] = result.word;
+  }
 }
 
 }  // namespace
 
 void launch_combine_slots(const Slots& slots, const CombineParams& params, cudaStream_t stream) {
-  const int slots_in_row = params.sum ? slots.top_k : 1;
-  const int64_t strips =
-      int64_t{slots.tokens * slots.top_k / slots_in_row} * ceil_div(params.columns, kStrip);
   with_float_type(params.out.element, [&](auto element) {
-    launch(combine_slots<decltype(element)::value>, {dim3(blocks_for(strips, kThreads)), kThreads}, stream,
-           slots, params, slots_in_row);
+    constexpr Element kElement = decltype(element)::value;
+    constexpr int kBytes = bytes_of(kElement), kValues = sizeof(uint4) / kBytes;
+    const bool vectors = params.columns % kValues == 0 && params.products.has_aligned_rows(kBytes) &&
+                         params.out.has_aligned_rows(kBytes);
+    const int words = params.columns / (vectors ? kValues : 1);
+    const dim3 grid(slots.tokens * (params.sum ? 1 : slots.top_k),
+                    least<unsigned>(blocks_for(words, kThreads), kMaxGridRows));
+    launch(
+        vectors ? combine_slots<kElement, uint4> : combine_slots<kElement, typename RawStrip<kElement>::Bits>,
+        {grid, kThreads}, stream, slots, params);
   });
 }
 

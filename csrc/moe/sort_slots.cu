@@ -1,70 +1,78 @@
-// A counting sort in one CTA.
+// A counting sort in one cluster. Each CTA counts a share of the slots, and reads the others' counts.
+#include <cooperative_groups.h>
+
 #include <cub/block/block_scan.cuh>
 
 #include "common/elements.cuh"
 #include "common/launch.cuh"
-#include "moe/moe.h"
+#include "moe/expert_ids.cuh"
 
 namespace fp8blk {
 namespace {
 
-constexpr int kBatch = 8;  // ids that a thread loads before it uses one
+constexpr int kBatch = 4;  // ids that a thread loads before it uses one
+constexpr int kMaxCtas = 8;
 
 // Calls `f(slot, expert)` for this thread's slots; `expert` is -1 for an id that names none.
-template <class Id, int kThreads, class F>
+template <int kThreads, class F>
 __device__ __forceinline__ void for_each_slot(const Slots& slots, F f) {
-  const unsigned count = slots.tokens * slots.top_k, top_k = slots.top_k;
-  const bool dense = slots.ids.column_stride == sizeof(Id) && slots.ids.row_stride == top_k * sizeof(Id);
-  for (unsigned first = threadIdx.x; first < count; first += kBatch * kThreads) {
-    Id ids[kBatch];
+  const unsigned count = slots.tokens * slots.top_k, step = gridDim.x * kThreads;
+  for (unsigned first = blockIdx.x * kThreads + threadIdx.x; first < count; first += kBatch * step) {
+    const char* addresses[kBatch];
+    int experts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) addresses[i] = id_address(slots, min(first + i * step, count - 1));
+    load_experts(slots, addresses, experts);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const unsigned slot = first + i * kThreads;
-      if (slot >= count) break;
-      ids[i] = dense ? reinterpret_cast<const Id*>(slots.ids.data)[slot]
-                     : *reinterpret_cast<const Id*>(slots.ids.at(0, slot / top_k, slot % top_k));
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const unsigned slot = first + i * kThreads;
-      if (slot >= count) break;
-      f(slot, ids[i] >= 0 && ids[i] < slots.experts ? int(ids[i]) : -1);
+      if (first + i * step < count) f(first + i * step, experts[i]);
     }
   }
 }
 
-template <class Id, int kThreads>
+template <int kThreads>
 __global__ void __launch_bounds__(kThreads, 1)
     sort_slots(const __grid_constant__ Slots slots, const Runs runs) {
   using Scan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scan_storage;
-  extern __shared__ int counters[];  // each expert's slots, and later its next free row
+  extern __shared__ int counters[];  // each expert's slots in this CTA, and later their next free row
+  const auto cluster = cooperative_groups::this_cluster();
+  const auto meet = [&] { gridDim.x > 1 ? cluster.sync() : __syncthreads(); };
   let_next_kernel_start();
   for (int expert = threadIdx.x; expert < slots.experts; expert += kThreads) counters[expert] = 0;
   __syncthreads();
   wait_for_previous_kernel();
 
-  for_each_slot<Id, kThreads>(slots, [&](unsigned, int expert) {
+  for_each_slot<kThreads>(slots, [&](unsigned, int expert) {
     if (expert >= 0) atomicAdd(&counters[expert], 1);
   });
-  __syncthreads();
+  meet();
 
   int64_t before = 0;  // runs in the high half, and rows in the low one
   for (int first = 0; first < slots.experts; first += kThreads) {
-    const int expert = first + threadIdx.x, count = expert < slots.experts ? counters[expert] : 0;
+    const int expert = first + threadIdx.x;
+    int count = 0, in_earlier_ctas = 0;
+#pragma unroll
+    for (unsigned cta = 0; cta < kMaxCtas; ++cta) {
+      const int share =
+          expert < slots.experts && cta < gridDim.x ? *cluster.map_shared_rank(counters + expert, cta) : 0;
+      count += share, in_earlier_ctas += cta < blockIdx.x ? share : 0;
+    }
     int64_t own, total;
     Scan(scan_storage).ExclusiveSum(int64_t{count > 0} << 32 | round_up(count, runs.alignment), own, total);
-    if (count > 0) {
+    meet();
+    const int begin = int(before + own);
+    if (count > 0) counters[expert] = begin + in_earlier_ctas;
+    if (count > 0 && blockIdx.x == 0) {
       int* run = runs.list + 1 + 3 * ((before + own) >> 32);
-      const int begin = counters[expert] = int(before + own);
       run[0] = begin, run[1] = begin + count, run[2] = expert;
     }
     before += total;
-    __syncthreads();
   }
-  if (threadIdx.x == 0) runs.list[0] = before >> 32, *runs.used_rows = int(before);
+  if (blockIdx.x == 0 && threadIdx.x == 0) runs.list[0] = before >> 32, *runs.used_rows = int(before);
+  __syncthreads();
 
-  for_each_slot<Id, kThreads>(slots, [&](unsigned slot, int expert) {
+  for_each_slot<kThreads>(slots, [&](unsigned slot, int expert) {
     const int row = expert >= 0 ? atomicAdd(&counters[expert], 1) : -1;
     slots.rows[slot] = row;
     if (runs.row_weights != nullptr && row >= 0) {
@@ -77,14 +85,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void launch_sort_slots(const Slots& slots, const Runs& runs, cudaStream_t stream) {
-  const auto with_threads = [&]<int kThreads>(std::integral_constant<int, kThreads>) {
-    launch(
-        slots.ids.element == Element::kInt32 ? sort_slots<int32_t, kThreads> : sort_slots<int64_t, kThreads>,
-        {dim3(1), kThreads, slots.experts * int{sizeof(int)}}, stream, slots, runs);
-  };
+  const int count = slots.tokens * slots.top_k, shared_bytes = slots.experts * sizeof(int);
   // A small CTA starts beside the kernel before it.
-  if (slots.tokens * slots.top_k <= 256 * kBatch) return with_threads(std::integral_constant<int, 256>{});
-  with_threads(std::integral_constant<int, 1024>{});
+  if (count <= 256 * kBatch)
+    return launch(sort_slots<256>, {dim3(1), 256, shared_bytes}, stream, slots, runs);
+  const int ctas = least<int>(ceil_div(count, 1024 * kBatch), kMaxCtas);
+  launch(sort_slots<1024>, {dim3(ctas), 1024, shared_bytes, ctas}, stream, slots, runs);
 }
 
 }  // namespace fp8blk

@@ -1,5 +1,7 @@
-// A mixture-of-experts layer in six launches: sort, quantize, multiply, activate and quantize, multiply,
-// combine. With many rows the first product also activates and quantizes.
+// A mixture-of-experts layer. Its slots' products are made either by one kernel (moe/fused_experts.h) or by
+// two grouped products, and are then combined.
+#include "gemm/sm90/gemm.h"
+#include "moe/fused_experts.h"
 #include "moe/moe.h"
 #include "ops/boxing.h"
 #include "ops/product.h"
@@ -26,6 +28,67 @@ QuantizeParams prepare(Call& call, Product& product, const Runs& runs, int slots
   shape.listed_runs = least(shape.batches, slots);
   product.expect(slots, ceil_div(slots, shape.batches));
   return {blocks, x, params.a, params.a_scales, ScaleFormat::kFloat32, kDefaultEps, /*before_gemm=*/true};
+}
+
+struct Layer {
+  Slots slots;
+  View x;
+  Activation activation;
+  bool weight_on_input;
+};
+
+// Five launches: sort, quantize, multiply, activate and quantize, multiply. With many rows the first product
+// also activates and quantizes.
+void run_grouped_products(Call& call, const Layer& layer, Product& up, Product& down, int alignment) {
+  const Slots& slots = layer.slots;
+  const int slot_count = slots.tokens * slots.top_k, rows = up.params.shape.m;
+  int* list = temporary_array<int>(call, 3 * least(slots.experts, slot_count) + 2);
+  const Runs runs{list + 1, list, layer.weight_on_input ? temporary_array<float>(call, rows) : nullptr,
+                  alignment};
+  const QuantizeParams tokens = prepare(call, up, runs, slot_count, layer.x, slots.tokens);
+  const auto result_of = [&](const Product& product) {
+    return call.temporary(rows, product.params.shape.n, layer.x.element, /*dense=*/true);
+  };
+  const bool gated = layer.activation == Activation::kSilu && up.take_gate(layer.x.element);
+  const View gate_and_up = gated ? View{} : result_of(up);
+  const QuantizeParams hidden = prepare(call, down, runs, slot_count, gate_and_up, rows);
+  up.params.out = gated ? hidden.codes : gate_and_up, down.params.out = result_of(down);
+  up.params.gate.scales = hidden.scales, up.params.gate.row_factors = runs.row_weights;
+
+  launch_sort_slots(slots, runs, call.stream());
+  launch_quantize_to_slots(slots, tokens, call.stream());
+  up.run();
+  if (!gated)
+    launch_gated_quantize({hidden, layer.activation, {}, runs.used_rows, runs.row_weights}, call.stream());
+  down.run();
+}
+
+bool suits_fused_experts(const Call& call, const Layer& layer, const GemmShape& up, const GemmShape& down) {
+  constexpr int kMostColumns = 1 << 16;  // offsets into the codes then fit 32 bits
+  const int slot_count = layer.slots.tokens * layer.slots.top_k;
+  return call.architecture() == 90 && bytes_of(layer.x.element) == 2 && layer.x.has_aligned_rows(2) &&
+         up.block_k == kBlockK && up.block_n % kBlockK == 0 && down.block_n % kBlockK == 0 &&
+         up.k % kBlockK == 0 && up.n % (2 * kBlockK) == 0 && greatest(up.k, up.n) <= kMostColumns &&
+         slot_count <= sm90::fused::kMaxSlots &&
+         slot_count <= sm90::fused::kMaxPieceRows * layer.slots.experts;
+}
+
+void run_fused_experts(Call& call, const Layer& layer, GemmParams& up, GemmParams& down,
+                       const Options& options) {
+  using namespace sm90::fused;
+  const Slots& slots = layer.slots;
+  const int slot_count = slots.tokens * slots.top_k, sms = sm90::capacity_of(call.device()).clusters[1];
+  const auto allocate_tokens = [&](GemmParams& params, int rows) {
+    params.a = call.temporary(rows, params.shape.k, Element::kCode);
+    params.a_scales =
+        call.temporary(rows, round_up(params.shape.k_blocks(), kScaleRowMultiple), Element::kFloat32);
+  };
+  allocate_tokens(up, slots.tokens), allocate_tokens(down, slot_count);
+  down.out = call.temporary(slot_count, down.shape.n, layer.x.element);
+  auto* agenda = reinterpret_cast<Agenda*>(call.temporary(1, agenda_bytes(slots), Element::kCode).data);
+  launch_experts({slots, layer.x, up, down, agenda, layer.activation, layer.weight_on_input,
+                  options.num_sms > 0 ? least(options.num_sms, sms) : sms},
+                 call.device(), call.stream());
 }
 
 Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_scales, const Tensor& w2,
@@ -64,36 +127,21 @@ Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_sca
   }
 
   const cudaStream_t stream = call.stream();
-  const Slots slots{int(x.size(0)),      int(topk_ids.size(1)),   int(w13.size(0)),
-                    call.view(topk_ids), call.view(topk_weights), temporary_array<int>(call, slot_count)};
-  int* list = temporary_array<int>(call, 3 * most_runs + 2);
-  const Runs runs{list + 1, list, weight_on_input ? temporary_array<float>(call, rows) : nullptr, alignment};
-  const QuantizeParams tokens = prepare(call, up, runs, slot_count, call.view(x), slots.tokens);
-  const auto result_of = [&](const Product& product) {
-    return call.temporary(rows, product.params.shape.n, x.element(), /*dense=*/true);
-  };
-  const bool gated = activation == "silu" && up.take_gate(x.element());
-  const View gate_and_up = gated ? View{} : result_of(up);
-  const QuantizeParams hidden = prepare(call, down, runs, slot_count, gate_and_up, rows);
-  up.params.out = gated ? hidden.codes : gate_and_up, down.params.out = result_of(down);
-  up.params.gate.scales = hidden.scales, up.params.gate.row_factors = runs.row_weights;
-
-  launch_sort_slots(slots, runs, stream);
-  launch_quantize_to_slots(slots, tokens, stream);
-  up.run();
-  if (!gated) {
-    launch_gated_quantize({hidden,
-                           activation == "silu" ? Activation::kSilu : Activation::kGelu,
-                           {},
-                           runs.used_rows,
-                           runs.row_weights},
-                          stream);
+  const Layer layer{{int(x.size(0)), int(topk_ids.size(1)), int(w13.size(0)), call.view(topk_ids),
+                     call.view(topk_weights), temporary_array<int>(call, slot_count)},
+                    call.view(x),
+                    activation == "silu" ? Activation::kSilu : Activation::kGelu,
+                    weight_on_input};
+  const View result = call.view(out, 2);
+  if (suits_fused_experts(call, layer, up.params.shape, down.params.shape)) {
+    run_fused_experts(call, layer, up.params, down.params, options);
+  } else {
+    run_grouped_products(call, layer, up, down, alignment);
   }
-  down.run();
-  launch_combine_slots(slots,
-                       {down.params.out, call.view(out, 2), down.params.shape.n, float(routed_scaling_factor),
-                        !weight_on_input, combine},
-                       stream);
+  launch_combine_slots(
+      layer.slots,
+      {down.params.out, result, down.params.shape.n, float(routed_scaling_factor), !weight_on_input, combine},
+      stream);
   return out;
 }
 

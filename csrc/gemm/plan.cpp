@@ -122,13 +122,18 @@ void add_streaming(std::vector<Plan>& plans, Plan plan, const PlanRequest& reque
 std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& capacity) {
   const GemmShape& shape = request.shape;
   const bool may_split = shape.routing == Routing::kDense && !shape.gated && !request.batch_invariant;
+  // Behind another kernel two half-SM CTAs may land on one SM. On large weights that costs more than an early
+  // start saves.
+  const bool may_share_sms =
+      shape.routing != Routing::kDense || int64_t{shape.n} * shape.k < 2 * kPrefetchBytes;
   std::vector<Plan> plans;
   const auto consider = [&](Plan plan) {
     if (complete(plan, request, capacity, kWholeSmBytes)) {
       plans.push_back(plan);
       add_streaming(plans, plan, request, capacity);
     }
-    if (kVariants[plan.variant].can_share_sm() && complete(plan, request, capacity, kHalfSmBytes))
+    if (may_share_sms && kVariants[plan.variant].can_share_sm() &&
+        complete(plan, request, capacity, kHalfSmBytes))
       plans.push_back(plan);
   };
   for (int index = 0; index < kVariantCount; ++index) {

@@ -10,6 +10,8 @@ namespace {
 constexpr int kBandRows = 2048;
 constexpr int kShortK = 1024;  // up to which twice as many tokens stay in L2
 constexpr int64_t kMostWideWeights = 1 << 26;
+constexpr int kLeastStreamed = 2048;
+constexpr int64_t kMostStreamed = int64_t{1} << 40;  // values: the pieces are counted in 32 bits
 
 // In microseconds, or for each one. Fitted to an H100, as the variants' block_time is.
 constexpr struct {
@@ -20,6 +22,7 @@ constexpr struct {
   double split = 0.244, split_value = 0.000217;
   double multicast = 0.679;
   double pass = 1.14, pass_tokens = 0.742e6, pass_weights = 1.11e6;  // values
+  double streamed = 0.6;                                             // share of the tokens' pass that stays
   double late_start = 0.672;                                         // of a CTA that fills its SM
   double crowding = 0.141;  // of the others, as a share: two may land on one SM
 } kCost;
@@ -65,6 +68,10 @@ bool complete(Plan& plan, const Request& request, const Capacity& capacity, int 
   plan.band = weights_stay ? 1 : ceil_div(std::min(shape.m, band_rows), unit_rows);
   plan.stream_weights = shape.m <= unit_rows;
   plan.prefetch_blocks = 2;
+  // Narrow weights would use the tokens up faster than they come, and the head is most of a short K.
+  plan.streams = variant.can_stream() && request.can_quantize && shape.batches == 1 && shape.k % 16 == 0 &&
+                 least(shape.n, shape.k) >= kLeastStreamed && shape.m >= kLeastStreamed / 2 &&
+                 int64_t{shape.m} * shape.k <= kMostStreamed;
   return true;
 }
 
@@ -100,6 +107,10 @@ std::vector<Plan> candidate_plans(const Request& request, const Capacity& capaci
     if (variant.quantizes() && !request.can_quantize) continue;
     // Such a variant stores four results at a time.
     if (variant.wide_weights() && (shape.n % 4 != 0 || !has_few_weights(shape))) continue;
+    if (variant.parts() > 1) {  // a box of TMA's holds only half of its weights
+      consider({.variant = index, .cluster_rows = 2});
+      continue;
+    }
     const bool may_split = variant.can_split() && !request.batch_invariant;
     for (int splits = 1; splits <= (may_split ? std::min(kMaxCluster, shape.k_blocks()) : 1); ++splits) {
       consider({.variant = index, .splits = splits});
@@ -132,7 +143,9 @@ double estimate_microseconds(const Request& request, const Plan& plan) {
   if (fills_sm) time += kCost.late_start;
   if (plan.splits > 1) time += kCost.split + kCost.split_value * results;
   if (plan.cluster_size() > plan.splits) time += kCost.multicast;
-  if (!variant.quantizes()) time += kCost.pass + batches * shape.m * shape.k / kCost.pass_tokens;
+  if (!variant.quantizes())
+    time +=
+        kCost.pass + (plan.streams ? kCost.streamed : 1) * batches * shape.m * shape.k / kCost.pass_tokens;
   if (variant.wide_weights()) time += kCost.pass + batches * shape.n * shape.k / kCost.pass_weights;
   return time;
 }
@@ -149,11 +162,14 @@ Plan choose_plan(const Request& request, const Capacity& capacity) {
   } of_splits[kMaxCluster];
   Request quantizing = request;
   quantizing.can_quantize = true;
-  for (const Plan& plan : candidate_plans(quantizing, capacity)) {
-    const double time = estimate_microseconds(request, plan);
-    auto& [gemm, linear] = of_splits[plan.splits - 1];
-    if (time < linear.time) linear = {plan, time};
-    if (time < gemm.time && !kVariants[plan.variant].quantizes()) gemm = {plan, time};
+  for (Plan plan : candidate_plans(quantizing, capacity)) {
+    const auto offer = [&](Fastest& fastest) {
+      if (const double time = estimate_microseconds(request, plan); time < fastest.time)
+        fastest = {plan, time};
+    };
+    offer(of_splits[plan.splits - 1].linear);
+    plan.streams = false;
+    if (!kVariants[plan.variant].quantizes()) offer(of_splits[plan.splits - 1].gemm);
   }
   constexpr double kShareOfGemm = 0.2;
   const OfSplit& best = *std::ranges::min_element(
@@ -168,6 +184,7 @@ std::string describe(const Plan& plan) {
        << variant.weights() << " weights, multiplied as bf16";
   if (variant.wide_weights()) text << ", weights widened first";
   if (variant.quantizes()) text << ", quantizing inside";
+  if (plan.streams) text << ", widening tokens beside";
   if (plan.splits > 1) text << ", K split in " << plan.splits;
   if (plan.cluster_size() > plan.splits)
     text << ", shared " << (plan.cluster_rows > 1 ? "weights" : "tokens");

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/plan.h"
-#include "gemm/widened_variants.h"
+#include "gemm/widened_stream.h"
 
 namespace fp8blk::sm90::widened {
 
@@ -15,11 +15,17 @@ struct Plan {
   int clusters = 1;
   int prefetch_blocks = 0;      // K blocks of weights that a CTA pulls into L2 while the previous kernel runs
   bool stream_weights = false;  // each weight is read once: L2 should drop it first
+  bool streams = false;         // the kernel widens most tokens itself (widened_stream.h)
 
   constexpr int cluster_size() const { return splits * cluster_rows * cluster_columns; }
   constexpr SharedLayout layout() const { return shared_layout(kVariants[variant], stages, splits); }
   constexpr TileGrid grid() const {
     return {kVariants[variant].tokens(), kVariants[variant].weights(), cluster_rows, cluster_columns, band};
+  }
+  TokenStream token_stream(const GemmShape& shape) const {
+    const int across = ceil_div(shape.n, kVariants[variant].weights() * cluster_columns);
+    const int down = round_up(ceil_div(clusters, across), band);
+    return {shape, down * cluster_rows * kVariants[variant].tokens()};
   }
 };
 

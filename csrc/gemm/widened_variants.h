@@ -11,8 +11,8 @@ constexpr int kChunkBlocks = 4;  // K blocks whose weight scales are loaded toge
 constexpr int kMostStages = 16;
 constexpr int kMostScaleSlots = 4;
 constexpr int kBarrierBytes = 1024;  // keeps the stages aligned for the swizzle
-constexpr int kFeedRegisters = 40;
 constexpr int kScaleWarps = 3;
+constexpr int kStreamWarps = 2;  // of those, if the plan streams the tokens
 
 // Where the operands become bf16. The one that does so in registers fills wgmma's 64-row side.
 enum class Form {
@@ -23,23 +23,28 @@ enum class Form {
 
 struct Variant {
   Form form;
-  int columns;        // of a wgmma
+  int columns;        // that a warpgroup multiplies by its rows
   int math_groups;    // warpgroups that multiply, each with 64 rows
   bool loads_ahead;   // they read a step's rows before they multiply the last ones, which ties up a stage
   double block_time;  // microseconds for a K block
   int math_registers;
   int quantizer_registers = 0;
+  int batch = 2;
 
   constexpr bool wide_weights() const { return form == Form::kWideWeights; }
   constexpr bool quantizes() const { return form != Form::kWideTokens; }
   constexpr int tokens() const { return wide_weights() ? 64 * math_groups : columns; }
   constexpr int weights() const { return wide_weights() ? columns : 64 * math_groups; }
   constexpr int weight_bytes() const { return wide_weights() ? 2 : 1; }  // of one value in a stage
+  constexpr int parts() const { return ceil_div(columns, 256); }         // wgmmas side by side
+  // In the others the scale warps have no time to spare.
+  constexpr bool can_stream() const { return form == Form::kWideTokens && columns > 128 && !loads_ahead; }
 
+  constexpr int feed_registers() const { return can_stream() ? 56 : 40; }
   constexpr int warpgroups() const { return math_groups + 1 + (form == Form::kQuantizing); }
   constexpr int threads() const { return 128 * warpgroups(); }
   constexpr int launch_registers() const {
-    const int all = math_groups * math_registers + kFeedRegisters + quantizer_registers;
+    const int all = math_groups * math_registers + feed_registers() + quantizer_registers;
     return round_up(ceil_div(all, warpgroups()), 8);
   }
   constexpr bool can_share_sm() const { return launch_registers() * threads() <= 32768; }
@@ -48,7 +53,7 @@ struct Variant {
   constexpr bool stages_output() const { return columns >= 64 && !wide_weights(); }
 
   // Few tokens leave the pace to DRAM, which likes whole lines of weights.
-  constexpr int stage_k() const { return tokens() <= 64 ? kBlockK : kStepK; }
+  constexpr int stage_k() const { return columns <= 64 ? kBlockK : kStepK; }
   constexpr int token_bytes() const { return tokens() * stage_k() * 2; }
   constexpr int stage_bytes() const { return token_bytes() + weights() * stage_k() * weight_bytes(); }
   // The tallest tiles have room, or registers, for just one.
@@ -71,13 +76,15 @@ constexpr Variant kVariants[] = {
     {Form::kWideTokens,  128, 3, false, 1.130, 152},
     {Form::kWideTokens,  176, 3, false, 1.320, 152},
     {Form::kWideTokens,  192, 2, true,  0.929, 232},
-    {Form::kWideTokens,  256, 2, false, 1.210, 232},
+    {Form::kWideTokens,  256, 2, false, 1.210, 224},
     {Form::kQuantizing,   16, 1, false, 0.371,  88, 64},
     {Form::kQuantizing,   32, 1, true,  0.371, 104, 72},
     {Form::kQuantizing,   32, 2, false, 0.638, 104, 72},
     {Form::kQuantizing,   32, 3, false, 0.890, 112, 72},
     {Form::kQuantizing,   96, 3, false, 1.260, 120, 80},
-    {Form::kWideWeights, 144, 2, true,  0.964, 208},
+    {Form::kWideWeights, 144, 2, true,  0.930, 208},
+    {Form::kWideWeights, 288, 1, true,  9, 248},
+    {Form::kWideWeights, 288, 1, true,  9, 248, 0, 1},
 };
 // clang-format on
 

@@ -38,13 +38,20 @@ void run_widened(Call& call, GemmParams params, const Options& options) {
   const auto wide_matrices = [&](int rows) {
     return temporary_batch(call, shape.batches, rows, widened::widened_columns(shape.k), Element::kBFloat16);
   };
-  View wide;
+  widened::WideOperand wide;
   if (variant.wide_weights()) {
-    widened::launch_widen_weights(params, wide = wide_matrices(shape.n), stream);
+    widened::launch_widen_weights(params, wide.values = wide_matrices(shape.n), stream);
   } else if (!widened::has_scale_words(params.w_scales)) {
     params.w_scales = packed_copy_of_scales(call, params);
   }
-  if (!variant.quantizes()) widened::launch_widen_tokens(params, wide = wide_matrices(shape.m), stream);
+  if (plan.streams) {
+    const widened::TokenStream order = plan.token_stream(shape);
+    const View counters = call.temporary(1, 1 + order.sections(), Element::kInt32);
+    wide = {wide_matrices(shape.m), reinterpret_cast<uint32_t*>(counters.data)};
+    widened::launch_widen_head(params, wide, order, stream);
+  } else if (!variant.quantizes()) {
+    widened::launch_widen_tokens(params, wide.values = wide_matrices(shape.m), stream);
+  }
   widened::launch_gemm(params, wide, plan, call.device(), stream);
 }
 

@@ -13,7 +13,11 @@ void launch_widen_weights(const GemmParams&, const View&, cudaStream_t) {
   throw std::logic_error("this build has no sm90 kernels");
 }
 
-void launch_gemm(const GemmParams&, const View&, const Plan&, int, cudaStream_t) {
+void launch_widen_head(const GemmParams&, const WideOperand&, const TokenStream&, cudaStream_t) {
+  throw std::logic_error("this build has no sm90 kernels");
+}
+
+void launch_gemm(const GemmParams&, const WideOperand&, const Plan&, int, cudaStream_t) {
   throw std::logic_error("this build has no sm90 kernels");
 }
 

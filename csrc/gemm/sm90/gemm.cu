@@ -36,14 +36,14 @@ void describe_operands(Arguments& args) {
   const Variant& variant = kVariants[plan.variant];
   const int token_batches = shape.routing == Routing::kGrouped ? 1 : shape.batches;
   const auto describe = [&](CUtensorMap(&maps)[2], const View& view, int rows, int batches, int box_rows,
-                            bool boxes_are_aligned) {
+                            bool boxes_are_aligned, bool in_pairs) {
     const bool codes = view.element == Element::kCode, swizzled = codes || variant.paired();
     const auto encode = [&](CUtensorMap& map, int height) {
       encode_tensor_map(map, view,
                         {codes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.k,
                          rows, batches, swizzled ? 128 / bytes_of(view.element) : kBlockK, height,
                          swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                         CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
+                         in_pairs ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
     };
     const int last_row = boxes_are_aligned ? (rows - 1) / box_rows * box_rows : INT32_MAX;
     const int whole = least(box_rows, rows), last = boxes_are_aligned ? rows - last_row : whole;
@@ -57,10 +57,13 @@ void describe_operands(Arguments& args) {
     return Boxes{last_row, whole * row_bytes, last * row_bytes};
   };
 
-  args.w_boxes = describe(args.w_maps, params.w, shape.n, shape.batches,
-                          variant.weights / greatest(variant.weight_halves(), plan.cluster_rows), true);
+  // DRAM serves a long stream faster when it is asked for two lines at a time.
+  const bool long_stream = plan.stream_weights && (shape.routing != Routing::kDense || shape.k >= 4096);
+  args.w_boxes =
+      describe(args.w_maps, params.w, shape.n, shape.batches,
+               variant.weights / greatest(variant.weight_halves(), plan.cluster_rows), true, long_stream);
   args.a_boxes = describe(args.a_maps, params.a, shape.m, token_batches,
-                          variant.tokens / plan.cluster_columns, shape.routing != Routing::kGrouped);
+                          variant.tokens / plan.cluster_columns, shape.routing != Routing::kGrouped, false);
   args.has_out_map = (variant.kind == Kind::kWide || variant.paired()) && plan.splits == 1 &&
                      params.out.element != Element::kFloat32 && shape.n % 8 == 0;
   if (args.has_out_map) {

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "gemm/widened_plan.h"
+#include "gemm/sm90/widened/gemm.h"
 
 namespace fp8blk::sm90::widened {
 
@@ -13,6 +13,8 @@ struct Arguments {
   Plan plan;
   TileScheduler scheduler;
   SharedLayout layout;
+  WideOperand wide;
+  TokenStream stream;
   unsigned units;
   int split_points[kMaxCluster + 1];
   Divisor block_n, splits;

@@ -1,7 +1,7 @@
 // Summing a tile whose K is split over a cluster, and storing a tile.
 #pragma once
 
-#include "gemm/sm90/widened/mainloop.cuh"
+#include "gemm/sm90/widened/operands.cuh"
 #include "gemm/sm90/widened/recompute.cuh"
 
 namespace fp8blk::sm90::widened {
@@ -103,7 +103,7 @@ class Finish {
 
  private:
   // For the thread's two rows; or the warp shares those of all columns.
-  static constexpr int kBiases = T::kWideWeights ? (T::kWeights + 31) / 32 : 2;
+  static constexpr int kBiases = T::kWideWeights ? (T::kFragments + 3) / 4 : 2;
 
   __device__ __forceinline__ int first_row() const { return warp_ * 16 + lane_index() / 4; }
   __device__ __forceinline__ int first_column() const { return lane_index() % 4 * 2; }

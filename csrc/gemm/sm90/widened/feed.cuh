@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/sm90/widened/shared_memory.cuh"
+#include "gemm/sm90/widened/stream.cuh"
 #include "gemm/sm90/widened/widen.cuh"
 
 namespace fp8blk::sm90::widened {
@@ -18,9 +19,12 @@ __device__ __forceinline__ void load_stages(const Arguments& args, const Role& r
   const int first_k = role.first_block * (kBlockK / T::kStageK),
             end_k = role.end_block * (kBlockK / T::kStageK);
 
+  const bool streams = T::kCanStream && plan.streams;
+  StreamReader reader;
   Cursor stage;
   for_each_unit(args, [&](unsigned unit) {
     const Tile tile = args.scheduler.locate_dense(unit, role.tile_rank);
+    if (streams) reader.start_tile(args, tile);
     if (unit < plan.clusters) {
       // The previous kernel may still write the weights: using them would be a race, moving them is not.
       const int blocks = tile.row == 0 && !T::kWideWeights
@@ -46,6 +50,7 @@ __device__ __forceinline__ void load_stages(const Arguments& args, const Role& r
           cute::SM90_TMA_LOAD_3D::copy(&map, barrier, uint64_t(hint), to, column, row, tile.batch);
         }
       };
+      if (streams) reader.await(args, k * T::kStageK);
       stage.wait_free(barriers().stage_free);
       load(args.w_map, shared_weights, weight_hint, T::kTokenBytes + weight_share * T::kWeightRowBytes,
            k * T::kStageK, tile.column + weight_share);
@@ -81,7 +86,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Role& r
     const auto for_each_word = [&](int block, auto f) {
       const char* words = scales.row(tile.batch, 0) + scales.scale_offset(4 * block);
 #pragma unroll 3
-      for (int top = 8 * warp; top < T::kWeights; top += 8 * kScaleWarps) {
+      for (int top = 8 * warp; top < T::kWeights; top += 8 * scale_warps<T>(args)) {
         const uint32_t row = args.block_n.divide(min(tile.column + top + lane / kChunkBlocks, shape.n - 1));
         f(top, words + uint64_t{row} * uint32_t(scales.row_stride));
       }

@@ -60,7 +60,7 @@ void describe_operands(Arguments& args, const View& wide) {
 
 }  // namespace
 
-void launch_gemm(const GemmParams& params, const View& wide, const Plan& plan, int device,
+void launch_gemm(const GemmParams& params, const WideOperand& wide, const Plan& plan, int device,
                  cudaStream_t stream) {
   Arguments args;
   args.params = params;
@@ -72,7 +72,9 @@ void launch_gemm(const GemmParams& params, const View& wide, const Plan& plan, i
     args.split_points[rank] = split_point(params.shape.k_blocks(), plan.splits, rank);
   args.block_n = Divisor(params.shape.block_n);
   args.splits = Divisor(plan.splits);
-  describe_operands(args, wide);
+  args.wide = wide;
+  if (plan.streams) args.stream = plan.token_stream(params.shape);
+  describe_operands(args, wide.values);
   launch(kernel_for(plan.variant, device),
          {dim3(plan.clusters * plan.cluster_size()), kVariants[plan.variant].threads(), args.layout.total,
           plan.cluster_size()},

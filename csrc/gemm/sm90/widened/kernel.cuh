@@ -6,13 +6,17 @@
 //   warp            does                                                        file
 //   TMA             loads weights and tokens into the ring of stages            feed.cuh
 //   scale (3)       loads weight scales into the ring of chunks                 feed.cuh
+//   stream (2)      in some plans, in place of two of those: widen the tokens   stream.cuh
 //   quantizer (4)   in some variants: quantize and widen a stage's tokens       feed.cuh
 //   math            widen their rows and multiply, then store the result        mainloop.cuh, epilogue.cuh
+//                   (with wide weights they quantize their rows)                quantizing_loop.cuh
 //
 //   buffer        is ready at                               is free at
 //   stage         stage_full: TMA's bytes, or the           stage_free: the math warps of every CTA that
 //                 quantizer warps if there are any          shares an operand with this one
 //   its tokens    landed: TMA's bytes                       stage_free (only where they are to be quantized)
+//   wide tokens   a counter in global memory for each       never
+//                 section (only if they are streamed)
 //   chunk         chunk_full: each scale lane's copies      chunk_free: the math warps
 //   staging       a barrier of its warpgroup                the same, once TMA has read it
 //   inbox         inbox_full: the cluster's bytes           never: such a CTA has one tile
@@ -22,6 +26,8 @@
 
 #include "gemm/sm90/widened/epilogue.cuh"
 #include "gemm/sm90/widened/feed.cuh"
+#include "gemm/sm90/widened/mainloop.cuh"
+#include "gemm/sm90/widened/quantizing_loop.cuh"
 
 namespace fp8blk::sm90::widened {
 
@@ -37,7 +43,7 @@ __device__ __forceinline__ void set_up(const Arguments& args, int warp) {
   } else if (warp == 1) {
     init(barriers().stage_free, T::kMathWarps * args.plan.cluster_rows * args.plan.cluster_columns);
   } else if (warp == 2) {
-    init(barriers().chunk_full, 32 * kScaleWarps);
+    init(barriers().chunk_full, 32 * scale_warps<T>(args));
     init(barriers().chunk_free, T::kMathWarps);
     barriers().inbox_full.init(1);
   } else if (warp == 3) {
@@ -80,6 +86,22 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Role&
   if constexpr (T::kStagesOutput) cute::tma_store_wait<0>();
 }
 
+template <class T>
+__device__ __forceinline__ void compute_tiles_of_wide_weights(const Arguments& args, const Role& role,
+                                                              int warp) {
+  QuantizingLoop<T> loop(args, warp);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  for_each_unit(args, [&](unsigned unit) {
+    Sums<T> sums[T::kParts] = {};
+    loop.run(sums, role.end_block - role.first_block);
+    Tile tile = args.scheduler.locate_dense(unit, role.tile_rank);
+#pragma unroll
+    for (int part = 0; part < T::kParts; ++part, tile.column += 8 * T::kFragments)
+      Finish<T>(args, tile, warp).store_by_lanes(sums[part], ~0u);
+  });
+}
+
 template <class T, int kRegisters>
 __device__ __forceinline__ void set_registers() {
   if constexpr (kRegisters > T::kLaunchRegisters) cutlass::arch::warpgroup_reg_alloc<kRegisters>();
@@ -101,11 +123,17 @@ __global__ void __maxnreg__(T::kLaunchRegisters) widened_kernel(const __grid_con
 
   if (warp < T::kMathWarps) {
     set_registers<T, T::kMathRegisters>();
-    compute_tiles<T>(args, role, warp);
+    if constexpr (T::kWideWeights) {
+      compute_tiles_of_wide_weights<T>(args, role, warp);
+    } else {
+      compute_tiles<T>(args, role, warp);
+    }
   } else if (warp < T::kMathWarps + 4) {
-    set_registers<T, kFeedRegisters>();
+    set_registers<T, T::kFeedRegisters>();
     if (warp == T::kMathWarps) {
       if (cute::elect_one_sync()) load_stages<T>(args, role);
+    } else if (T::kCanStream && warp > T::kMathWarps + scale_warps<T>(args)) {
+      stream_tokens(args);
     } else if constexpr (!T::kWideWeights) {
       load_scales<T>(args, role, warp - T::kMathWarps - 1);
     }

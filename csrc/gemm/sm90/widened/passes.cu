@@ -49,7 +49,31 @@ __global__ void __launch_bounds__(kStripThreads, 8)
   });
 }
 
+__global__ void __launch_bounds__(kStripThreads, 8)
+    widen_head_strips(const View x, const WideOperand tokens, int rows, int k, int strips, int counters) {
+  let_next_kernel_start();
+  for_each_strip<true>(
+      1, strips, [&](int64_t) { return rows; },
+      [&](const StripPlace& place) {
+        auto* to = reinterpret_cast<uint4*>(tokens.values.row(0, place.row) + 2 * place.column);
+        const StripSource<Element::kBFloat16, true> source(x, place, k);
+        wait_for_previous_kernel();
+        const WideStrip strip = quantize_and_widen(source.load());
+        if (place.in_matrix && place.column < k) to[0] = strip.even, to[1] = strip.odd;
+      });
+  wait_for_previous_kernel();  // which may have used this memory
+  for (int i = blockIdx.x * kStripThreads + threadIdx.x; i < counters; i += gridDim.x * kStripThreads)
+    tokens.counters[i] = 0;
+}
+
 }  // namespace
+
+void launch_widen_head(const GemmParams& params, const WideOperand& tokens, const TokenStream& order,
+                       cudaStream_t stream) {
+  const int rows = least(order.head_rows(), params.shape.m), strips = kHeadSections * kSectionK / kStrip;
+  launch(widen_head_strips, {dim3(blocks_for(int64_t{rows} * strips, kStripThreads)), kStripThreads}, stream,
+         params.a, tokens, rows, params.shape.k, strips, 1 + order.sections());
+}
 
 void launch_widen_weights(const GemmParams& params, const View& weights, cudaStream_t stream) {
   const GemmShape& shape = params.shape;

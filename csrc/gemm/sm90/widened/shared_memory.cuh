@@ -15,7 +15,8 @@ template <int kIndex>
 struct Traits {
   static constexpr Variant kVariant = kVariants[kIndex];
   static constexpr int kTokens = kVariant.tokens(), kWeights = kVariant.weights();
-  static constexpr int kFragments = kVariant.columns / 8;
+  static constexpr int kParts = kVariant.parts(), kFragments = kVariant.columns / kParts / 8;  // of a part
+  static constexpr int kBatch = kVariant.batch;
   static constexpr bool kLoadsAhead = kVariant.loads_ahead;
   static constexpr bool kWideWeights = kVariant.wide_weights();
   static constexpr int kMathWarps = 4 * kVariant.math_groups;
@@ -23,6 +24,8 @@ struct Traits {
   static constexpr int kMathRegisters = kVariant.math_registers;
   static constexpr int kQuantizerRegisters = kVariant.quantizer_registers;
   static constexpr bool kQuantizes = kVariant.form == Form::kQuantizing, kCanSplit = kVariant.can_split();
+  static constexpr bool kCanStream = kVariant.can_stream();
+  static constexpr int kFeedRegisters = kVariant.feed_registers();
   static constexpr bool kStagesOutput = kVariant.stages_output();
   static constexpr int kStageK = kVariant.stage_k(), kStageSteps = kStageK / kStepK;
   static constexpr int kBoxBytes = kTokens * kStepK * 2;  // a stage is its boxes of tokens, then its weights
@@ -61,6 +64,12 @@ struct Role {
     first_block = args.split_points[split_rank], end_block = args.split_points[split_rank + 1];
   }
 };
+
+// The others of the feeding warpgroup stream tokens.
+template <class T>
+__device__ __forceinline__ int scale_warps(const Arguments& args) {
+  return kScaleWarps - (T::kCanStream && args.plan.streams ? kStreamWarps : 0);
+}
 
 // Every warp works out the CTA's tiles for itself.
 template <class F>

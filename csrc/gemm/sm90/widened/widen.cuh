@@ -119,18 +119,16 @@ __device__ __forceinline__ WideStrip quantize_and_widen(const RawStrip<Element::
   return WideStrip(pairs);
 }
 
-// The same for a group of two rows as two wgmmas take it: the even registers of a quad's lanes hold one row,
+// For a group of two rows as two wgmmas take it: the even registers of a quad's lanes hold one row,
 // and the odd ones the other.
-__device__ __forceinline__ void quantize_and_widen(const uint32_t (&x)[2][4], uint32_t (*wide)[4]) {
+__device__ __forceinline__ __nv_bfloat162 least_normals(const uint32_t (&x)[2][4]) {
   const auto of_row = [&](int i) {
     return larger(larger(x[0][i], x[0][i + 2]), larger(x[1][i], x[1][i + 2]));
   };
   const uint32_t own =
       larger(__byte_perm(of_row(0), of_row(1), 0x5410), __byte_perm(of_row(0), of_row(1), 0x7632));
   const auto of_lane = [&](int distance) { return __shfl_xor_sync(~0u, own, distance); };
-  const __nv_bfloat162 least = least_normals(larger(larger(own, of_lane(1)), larger(of_lane(2), of_lane(3))));
-#pragma unroll
-  for (int i = 0; i < 8; ++i) wide[i / 4][i % 4] = round_to_codes(x[i / 4][i % 4], i % 2 ? least.y : least.x);
+  return least_normals(larger(larger(own, of_lane(1)), larger(of_lane(2), of_lane(3))));
 }
 
 // Codes and scale of a strip of a matrix of codes, with zeros outside the matrix.

@@ -218,7 +218,26 @@ def test_many_tokens_and_few_weights(block_size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("m", "n", "k"), [(17, 576, 7168), (128, 2112, 2048), (2000, 3000, 512)])
+@pytest.mark.parametrize("num_sms", [None, 6])
+@pytest.mark.parametrize(("m", "n", "k"), [(4090, 2112, 2064), (2041, 4090, 4608), (9001, 4096, 2048)])
+def test_tokens_widened_beside_the_product(m, n, k, num_sms):
+    """Each call's tokens differ, so one that read a piece too early would meet those of the last."""
+    w = operand(n, k, device="cuda")
+    xs = [
+        hard_values(m, k, torch.bfloat16).cuda(),
+        *torch.randn(3, m, k + 8, device="cuda").bfloat16()[..., :k],
+    ]
+    with fp8blk.config(num_sms=num_sms):
+        assert "widening tokens beside" in describe_plan(m, n, k, MX, True, H100)
+        for x, out in zip(xs, [linear(x, w) for x in xs], strict=True):
+            a = fp8blk.quantize(x, 32, scale_format="ue8m0")
+            assert_same_values(out, gemm(a, w, out_dtype=x.dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(17, 576, 7168), (128, 2112, 2048), (2000, 3000, 512), (2048, 4096, 4096)]
+)
 def test_the_same_bits_each_time(m, n, k):
     x, w = torch.randn(m, k, device="cuda").bfloat16(), operand(n, k, device="cuda")
     first, differences = bits(linear(x, w)), torch.zeros((), dtype=torch.int64, device="cuda")

@@ -9,10 +9,15 @@
 namespace fp8blk::sm90 {
 namespace {
 
-constexpr double kMegabyte = 1e6, kValuesThatFillTheSms = 4e6;
+constexpr double kMegabyte = 1e6, kValuesThatFillTheSms = 4e6, kLargestTile = 256 * 128;
 constexpr double kStreamedAtOnce = 16 * kPieceRows * kBlockK / kMegabyte,
                  kStreamedEachMicrosecond = 0.025;            // by an SM
 constexpr double kTeraflops = 1400, kBriefMicroseconds = 10;  // these only place a problem among the regimes
+
+// The sweep has no gated products. Their variant multiplies as this one does, and has a longer epilogue.
+constexpr int kLikeGated = 27;
+constexpr double kGatedEpilogue = 1.5;
+static_assert(kVariants[kLikeGated].tokens * kVariants[kLikeGated].weights == kLargestTile);
 
 double soft_maximum(std::initializer_list<double> values, double sharpness) {
   const double largest = std::max(values);
@@ -76,6 +81,7 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
                              const CostConstants& c) {
   const GemmShape& shape = request.shape;
   const Variant& variant = kVariants[plan.variant];
+  const int swept = variant.gated() ? kLikeGated : plan.variant;
   const RowCover cover(request, variant.tokens * plan.cluster_rows);
   const double units = request.expected_batches * cover.units * plan.units_across(shape);
   const double ctas = std::min<double>(units, plan.clusters) * plan.cluster_size(),
@@ -93,7 +99,7 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
   const double tokens = token_rows * (quantizes_few ? 2 : 1) * kBlockK / kMegabyte;
   const double weights = variant.weights * kBlockK / kMegabyte;
   const double multiply =
-      c.block[plan.variant] * (1 - (variant.swapped() ? 0 : c.dead_slab_saving * (1 - cover.live_slabs)));
+      c.block[swept] * (1 - (variant.swapped() ? 0 : c.dead_slab_saving * (1 - cover.live_slabs)));
   const double prefetched = shape.routing == Routing::kDense && overlaps
                                 ? std::min(kPrefetchBytes / kMegabyte / weight_megabytes, 1.0)
                                 : 0;
@@ -112,7 +118,9 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
   const double slowdown =
       1 - c.power_share * (1 - busy) + (half_sm ? c.crowding * ctas / sms * (1 - ctas / sms) : 0);
   double chain =
-      whole_waves * (ceil_div(shape.k_blocks(), plan.splits) * block + c.tile[plan.variant]) * slowdown;
+      whole_waves *
+      (ceil_div(shape.k_blocks(), plan.splits) * block + c.tile[swept] + variant.gated() * kGatedEpilogue) *
+      slowdown;
   if (plan.splits > 1) {
     chain += c.split + c.split_per_cta * plan.splits +
              c.split_per_megabyte * token_rows * variant.weights * 4 / kMegabyte * (1 - 1.0 / plan.splits);
@@ -130,6 +138,7 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
   // A large quantizer's CTAs leave the SMs one by one, and half-SM CTAs then pile up on the first to be free.
   const double quantizer_size = quantizer_first ? std::min(rows * shape.k / kValuesThatFillTheSms, 1.0) : 0;
   const double weights_in_flight = ctas * plan.stages * weights;
+  const bool routed = shape.routing != Routing::kDense;
   const std::array<double, kTraits> traits = {
       double(half_sm),
       double(plan.splits > 1),
@@ -152,6 +161,9 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
       half_sm * double(quantizes_few),
       double(variant.math_groups > 1),
       kSlabRows / double(kSlabRows + variant.weights),
+      variant.tokens * variant.weights / kLargestTile * std::min(4.0 / shape.k_blocks(), 1.0),
+      double(routed && plan.cluster_size() > 1),
+      routed * std::pow(exact_waves / whole_waves, 8) / whole_waves,  // a few more tiles would add a wave
   };
   const double factor = correction(
       traits,

@@ -5,7 +5,7 @@
 
 namespace fp8blk::sm90 {
 
-constexpr int kTraits = 21, kRegimes = 4;  // see correction() in cost_model.cpp
+constexpr int kTraits = 24, kRegimes = 4;  // see correction() in cost_model.cpp
 
 // Times are in microseconds and rates in megabytes a microsecond. benchmarks/tuning fits them all.
 struct CostConstants {

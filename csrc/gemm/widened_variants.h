@@ -83,7 +83,7 @@ constexpr Variant kVariants[] = {
     {Form::kQuantizing,   32, 3, false, 0.890, 112, 72},
     {Form::kQuantizing,   96, 3, false, 1.260, 120, 80},
     {Form::kWideWeights, 144, 2, true,  0.930, 208},
-    {Form::kWideWeights, 288, 1, true,  9, 248},
+    {Form::kWideWeights, 288, 1, true,  0.86, 248},
     {Form::kWideWeights, 288, 1, true,  9, 248, 0, 1},
 };
 // clang-format on

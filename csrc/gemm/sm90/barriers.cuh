@@ -50,4 +50,11 @@ __device__ __forceinline__ void warp_arrive(const Barrier& barrier) {
   warp_arrive(cute::cast_smem_ptr_to_uint(&barrier));
 }
 
+// Hides a value's origin. What depends on it is then computed where it is used, instead of being hoisted out
+// of the loops around it and kept in registers that are scarce.
+__device__ __forceinline__ int recomputed_from(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 }  // namespace fp8blk::sm90

@@ -74,11 +74,4 @@ __device__ __forceinline__ void static_for(F f) {
   }(std::make_integer_sequence<int, kCount>{});
 }
 
-// Hides a value's origin. What depends on it is then computed where it is used, instead of being hoisted out
-// of the loops around it and kept in registers that are scarce.
-__device__ __forceinline__ int recomputed_from(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 }  // namespace fp8blk::sm90

@@ -76,7 +76,7 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Role&
       if (args.plan.splits > 1) fragments = sum_over_cluster<T>(args, sums, warp, role.split_rank);
     }
     if constexpr (T::kStagesOutput) {
-      if (args.has_out_map && store_by_tma<T>(args, tile, sums, finish, warp)) return;
+      if (args.has_out_map && store_by_tma<T>(args, tile, sums, finish, recomputed_from(warp))) return;
     }
     finish.store_by_lanes(sums, fragments);
     // The next tile's first wgmma ignores them, but ptxas would keep them through the recomputing.

@@ -90,6 +90,12 @@ PYBIND11_MODULE(fp8blk_host, module) {
       .def("choose", [](const PlanRequest& request) { return choose_plan(request, kH100Capacity); })
       .def("estimate", [](const PlanRequest& request,
                           const Plan& plan) { return estimate_microseconds(request, plan, kH100Capacity); })
+      .def("gains_from_gate",
+           [](PlanRequest request) {
+             const Plan plain = choose_plan(request, kH100Capacity);
+             request.shape.gated = true;
+             return gains_from_gate(request, choose_plan(request, kH100Capacity), plain, kH100Capacity);
+           })
       .def("tiles",
            [](const PlanRequest& request, const Plan& plan, std::vector<int> rows) {
              return scheduled_tiles(request.shape, plan, std::move(rows));

@@ -107,10 +107,6 @@ std::vector<Plan> candidate_plans(const Request& request, const Capacity& capaci
     if (variant.quantizes() && !request.can_quantize) continue;
     // Such a variant stores four results at a time.
     if (variant.wide_weights() && (shape.n % 4 != 0 || !has_few_weights(shape))) continue;
-    if (variant.parts() > 1) {  // a box of TMA's holds only half of its weights
-      consider({.variant = index, .cluster_rows = 2});
-      continue;
-    }
     const bool may_split = variant.can_split() && !request.batch_invariant;
     for (int splits = 1; splits <= (may_split ? std::min(kMaxCluster, shape.k_blocks()) : 1); ++splits) {
       consider({.variant = index, .splits = splits});

@@ -29,14 +29,12 @@ struct Variant {
   double block_time;  // microseconds for a K block
   int math_registers;
   int quantizer_registers = 0;
-  int batch = 2;
 
   constexpr bool wide_weights() const { return form == Form::kWideWeights; }
   constexpr bool quantizes() const { return form != Form::kWideTokens; }
   constexpr int tokens() const { return wide_weights() ? 64 * math_groups : columns; }
   constexpr int weights() const { return wide_weights() ? columns : 64 * math_groups; }
   constexpr int weight_bytes() const { return wide_weights() ? 2 : 1; }  // of one value in a stage
-  constexpr int parts() const { return ceil_div(columns, 256); }         // wgmmas side by side
   // In the others the scale warps have no time to spare.
   constexpr bool can_stream() const { return form == Form::kWideTokens && columns > 128 && !loads_ahead; }
 
@@ -83,8 +81,6 @@ constexpr Variant kVariants[] = {
     {Form::kQuantizing,   32, 3, false, 0.890, 112, 72},
     {Form::kQuantizing,   96, 3, false, 1.260, 120, 80},
     {Form::kWideWeights, 144, 2, true,  0.930, 208},
-    {Form::kWideWeights, 288, 1, true,  0.86, 248},
-    {Form::kWideWeights, 288, 1, true,  9, 248, 0, 1},
 };
 // clang-format on
 

@@ -93,12 +93,10 @@ __device__ __forceinline__ void compute_tiles_of_wide_weights(const Arguments& a
   wait_for_previous_kernel();
   let_next_kernel_start();
   for_each_unit(args, [&](unsigned unit) {
-    Sums<T> sums[T::kParts] = {};
+    Sums<T> sums = {};
     loop.run(sums, role.end_block - role.first_block);
-    Tile tile = args.scheduler.locate_dense(unit, role.tile_rank);
-#pragma unroll
-    for (int part = 0; part < T::kParts; ++part, tile.column += 8 * T::kFragments)
-      Finish<T>(args, tile, warp).store_by_lanes(sums[part], ~0u);
+    const Tile tile = args.scheduler.locate_dense(unit, role.tile_rank);
+    Finish<T>(args, tile, warp).store_by_lanes(sums, ~0u);
   });
 }
 

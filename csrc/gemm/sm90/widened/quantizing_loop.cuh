@@ -10,7 +10,7 @@ namespace fp8blk::sm90::widened {
 template <class T>
 class QuantizingLoop {
   static_assert(T::kStageSteps == 1);
-  static constexpr int kBatch = T::kBatch;
+  static constexpr int kBatch = 2;  // wgmmas that are committed together
 
   // A stage's tokens. Each of its two groups is two slices, of a wgmma each.
   struct Step {
@@ -21,7 +21,7 @@ class QuantizingLoop {
  public:
   __device__ __forceinline__ QuantizingLoop(const Arguments& args, int warp) : stages_(args, warp) {}
 
-  __device__ __forceinline__ void run(Sums<T> (&sums)[T::kParts], int blocks) {
+  __device__ __forceinline__ void run(Sums<T>& sums, int blocks) {
     Step steps[2] = {};
     int previous = -1;  // a stage that only the running wgmmas still read
     load(steps[0]);
@@ -41,10 +41,9 @@ class QuantizingLoop {
           if (first == 0 && block + half < blocks) load(next);
           cute::warpgroup_arrive();
 #pragma unroll
-          for (int i = 0; i < kBatch * T::kParts; ++i) {
-            const int slice = first + i / T::kParts, part = i % T::kParts;
-            wgmma<8 * T::kFragments>(sums[part], rows[i / T::kParts], weights + part * kPartUnits + 2 * slice,
-                                     block > 0 || half > 0 || slice > 0);
+          for (int i = 0; i < kBatch; ++i) {
+            const int slice = first + i;
+            wgmma<8 * T::kFragments>(sums, rows[i], weights + 2 * slice, block > 0 || half > 0 || slice > 0);
           }
           cute::warpgroup_commit_batch();
 #pragma unroll
@@ -59,14 +58,11 @@ class QuantizingLoop {
     }
     cute::warpgroup_wait<0>();
 #pragma unroll
-    for (int i = 0; i < T::kParts * 4 * T::kFragments; ++i)
-      cute::warpgroup_fence_operand(sums[i % T::kParts][i / T::kParts]);
+    for (float& sum : sums) cute::warpgroup_fence_operand(sum);
     stages_.release(previous);
   }
 
  private:
-  static constexpr int kPartUnits = 8 * T::kFragments * T::kWeightRowBytes / 16;
-
   __device__ __forceinline__ void load(Step& step) {
     stages_.wait();
 #pragma unroll

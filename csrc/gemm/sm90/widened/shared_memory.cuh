@@ -15,8 +15,7 @@ template <int kIndex>
 struct Traits {
   static constexpr Variant kVariant = kVariants[kIndex];
   static constexpr int kTokens = kVariant.tokens(), kWeights = kVariant.weights();
-  static constexpr int kParts = kVariant.parts(), kFragments = kVariant.columns / kParts / 8;  // of a part
-  static constexpr int kBatch = kVariant.batch;
+  static constexpr int kFragments = kVariant.columns / 8;
   static constexpr bool kLoadsAhead = kVariant.loads_ahead;
   static constexpr bool kWideWeights = kVariant.wide_weights();
   static constexpr int kMathWarps = 4 * kVariant.math_groups;

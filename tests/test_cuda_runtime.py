@@ -18,6 +18,8 @@ from oracle import assert_product, assert_same_bits, bits
 
 pytestmark = pytest.mark.gpu
 
+WITH_TEMPORARIES = ("linear", "gemm_silu_mul_quantize", "moe", "pack_ue8m0")
+
 
 def capture(function):
     # Not torch.cuda.graph, which collects garbage and empties the allocator's cache each time.
@@ -277,10 +279,18 @@ def table_bytes(groups):
 
 
 @pytest.mark.parametrize("m", [1, 16, 100, 1030])
-@pytest.mark.parametrize("op", [op for op in OPS if op not in ("linear", "moe", "pack_ue8m0", *WEIGHT_TOOLS)])
+@pytest.mark.parametrize("op", [op for op in OPS if op not in (*WITH_TEMPORARIES, *WEIGHT_TOOLS)])
 def test_aligned_operands_need_no_memory_beyond_the_results(op, m):
     call = example_call(op, "cuda", m)
     assert bytes_beyond_results(lambda: raw(op)(**call)) <= (table_bytes(3) if op.endswith("mm") else 0)
+
+
+@pytest.mark.parametrize("m", [1, 100, 4096])
+def test_a_gated_product_holds_at_most_the_product(m):
+    a, w = random_pair((m, 1024), (4096, 1024), "cuda")
+    fused = m == 4096 and torch.cuda.get_device_capability() == (9, 0)
+    held = bytes_beyond_results(lambda: fp8blk.gemm_silu_mul_quantize(*a[:2], *w[:2]))
+    assert held <= (0 if fused else m * 4096 * 2 + table_bytes(1))
 
 
 @pytest.mark.parametrize("m", [1, 64, 512])

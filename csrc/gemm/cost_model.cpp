@@ -14,7 +14,8 @@ constexpr double kStreamedAtOnce = 16 * kPieceRows * kBlockK / kMegabyte,
                  kStreamedEachMicrosecond = 0.025;            // by an SM
 constexpr double kTeraflops = 1400, kBriefMicroseconds = 10;  // these only place a problem among the regimes
 
-// The sweep has no gated products. Their variant multiplies as this one does, and has a longer epilogue.
+// The sweep has no gated products. Their variant multiplies as this one does, and has a longer epilogue. It
+// takes this one's corrections too, which do not hold for its own width and its one more stage.
 constexpr int kLikeGated = 27;
 constexpr double kGatedEpilogue = 1.5;
 static_assert(kVariants[kLikeGated].tokens * kVariants[kLikeGated].weights == kLargestTile);
@@ -137,7 +138,8 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
   const double spare_sms = 1 - ctas / sms, rereads = 1 - 1 / cover.units;
   // A large quantizer's CTAs leave the SMs one by one, and half-SM CTAs then pile up on the first to be free.
   const double quantizer_size = quantizer_first ? std::min(rows * shape.k / kValuesThatFillTheSms, 1.0) : 0;
-  const double weights_in_flight = ctas * plan.stages * weights;
+  const int swept_stages = plan.stages - variant.gated(), swept_weights = kVariants[swept].weights;
+  const double weights_in_flight = ctas * swept_stages * swept_weights * kBlockK / kMegabyte;
   const bool routed = shape.routing != Routing::kDense;
   const std::array<double, kTraits> traits = {
       double(half_sm),
@@ -149,7 +151,7 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
       double(half_sm && plan.cluster_size() > 1),
       rereads,
       1 - 1 / whole_waves,
-      3.0 / plan.stages,
+      3.0 / swept_stages,
       half_sm * quantizer_size,
       (plan.cluster_size() == 1) * quantizer_size * rereads,
       !half_sm * std::max(1 - (sms - ctas) / 8, 0.0),  // the last CTA then starts late
@@ -160,7 +162,7 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
       double(quantizes_few),
       half_sm * double(quantizes_few),
       double(variant.math_groups > 1),
-      kSlabRows / double(kSlabRows + variant.weights),
+      kSlabRows / double(kSlabRows + swept_weights),
       variant.tokens * variant.weights / kLargestTile * std::min(4.0 / shape.k_blocks(), 1.0),
       double(routed && plan.cluster_size() > 1),
       routed * std::pow(exact_waves / whole_waves, 8) / whole_waves,  // a few more tiles would add a wave

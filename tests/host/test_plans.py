@@ -179,3 +179,15 @@ def test_the_streaming_quantizer_leaves_sms_to_the_gemm(plans):
         assert case.num_sms == 0 and plan.splits == 1 and not case.scale_is_given, (case.arguments, plan)
         assert plan.quantizer_sms <= H100_SMS // 2, (case.arguments, plan)
         assert plan.quantizer_sms % cluster_size(plan) == 0, (case.arguments, plan)
+
+
+@pytest.mark.parametrize("inner, k", [(25600, 5120), (18432, 7168), (12288, 4096)])
+@pytest.mark.parametrize("m, fused", [(1, False), (16, False), (1024, True), (4096, True), (16384, True)])
+def test_the_gate_is_fused_at_a_prefill_and_not_at_a_decode(m, inner, k, fused):
+    assert host.Request(m, 2 * inner, k).gains_from_gate() == fused
+
+
+@pytest.mark.parametrize("m, n, k", [(4096, 51200, 5120), (4096, 4096, 7168), (8192, 24576, 4096)])
+def test_a_gated_product_is_expected_to_take_about_as_long_as_a_plain_one(m, n, k):
+    plain, gated = (host.Request(m, n, k, gated=gated) for gated in (False, True))
+    assert gated.estimate(gated.choose()) == pytest.approx(plain.estimate(plain.choose()), rel=0.1)

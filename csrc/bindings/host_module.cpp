@@ -6,6 +6,7 @@
 
 #include "gemm/cost_model.h"
 #include "gemm/first_wave.h"
+#include "gemm/widened_plan.h"
 
 namespace py = pybind11;
 using namespace fp8blk;
@@ -32,6 +33,34 @@ std::vector<std::array<int, 4>> scheduled_tiles(const GemmShape& shape, const Pl
     }
   }
   return tiles;
+}
+
+// For each MXFP8 plan that widens tokens beside the product: the head's rows, the count of sections, the
+// pieces as (section, row, column), and each CTA's tiles as (row, row_end, first section, pieces awaited in a
+// section).
+py::list widened_streams(int m, int n, int k, int num_sms) {
+  const widened::Request request{{m, n, k, 1, 1, widened::kGroup}, true, false, num_sms};
+  py::list streams;
+  for (const widened::Plan& plan : widened::candidate_plans(request, kH100Capacity)) {
+    if (!plan.streams) continue;
+    const widened::TokenStream stream = plan.token_stream(request.shape);
+    std::vector<std::array<int, 3>> pieces;
+    for (unsigned i = 0; i < stream.pieces(); ++i)
+      pieces.push_back(std::bit_cast<std::array<int, 3>>(stream.piece(i)));
+
+    const TileScheduler scheduler(request.shape, plan.grid(), {});
+    std::vector<std::vector<std::array<int, 4>>> ctas(plan.clusters * plan.cluster_size());
+    for (int i = 0; i < scheduler.count_units(0, 1) * plan.cluster_size(); ++i) {
+      const Tile tile =
+          scheduler.locate_dense(i / plan.cluster_size(), plan.splits > 1 ? 0 : i % plan.cluster_size());
+      const int band = stream.band_of(tile.row);
+      const int row_end = least(tile.row_end, tile.row + plan.grid().tile_rows);
+      ctas[i % ctas.size()].push_back(
+          {tile.row, row_end, stream.first_section(band), stream.pieces_in_section(band)});
+    }
+    streams.append(py::make_tuple(stream.head_rows(), stream.sections(), pieces, ctas));
+  }
+  return streams;
 }
 
 }  // namespace
@@ -128,6 +157,7 @@ PYBIND11_MODULE(fp8blk_host, module) {
       return estimates;
     });
   });
+  module.def("widened_streams", widened_streams);
   module.def("divide", [](uint32_t value, uint32_t divisor) { return Divisor(divisor).divide(value); });
   module.def("split_point", split_point);
 }

@@ -37,7 +37,7 @@ PYBIND11_MODULE(fp8blk_sm100, module) {
       .def(py::init([](GemmShape shape, View a, View a_scales, View w, View w_scales, View bias, View out,
                        View rows, bool powers_of_two) {
         const ScaleFormat format = powers_of_two ? ScaleFormat::kPowerOfTwo : ScaleFormat::kFloat32;
-        return GemmParams{shape, a, a_scales, w, w_scales, bias, out, rows, format};
+        return GemmParams{shape, a, a_scales, w, w_scales, bias, out, rows, format, {}};
       }))
       .def_property_readonly("exponents", scales_are_exponents);
 

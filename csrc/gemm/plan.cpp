@@ -91,7 +91,11 @@ bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, 
   const bool weights_stay = shape.n < request.expected_m && int64_t{shape.n} * shape.k <= kPrefetchBytes;
   // Where the tokens cannot stay either, a wave of tiles reads least when it is square.
   const int band_rows = clamped<int64_t>(kPrefetchBytes / shape.k, kSquareBandRows, kMaxBandRows);
-  plan.band = weights_stay ? 1 : ceil_div(ceil_div(shape.m, ceil_div(shape.m, band_rows)), unit_rows);
+  // One wave reads each operand once in any order. L2 is faster if neighbours share what they mostly load.
+  const bool mostly_tokens = plan.single_tile && unit_rows >= 4 * variant.weights * plan.cluster_columns;
+  plan.band = weights_stay || mostly_tokens
+                  ? 1
+                  : ceil_div(ceil_div(shape.m, ceil_div(shape.m, band_rows)), unit_rows);
   plan.stream_weights = request.expected_m <= unit_rows || plan.single_tile;
   plan_prefetch(plan, request, capacity);
   return true;

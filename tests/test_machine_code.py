@@ -89,7 +89,9 @@ def test_the_mxfp8_kernels_neither_spill_nor_await_each_wgmma():
         "90a", r"_ZN6fp8blk4sm907widened14widened_kernelINS1_6TraitsILi(\d+)E"
     ).items():
         assert count(code, "STL") + count(code, "LDL") == 0, variant
-        assert count(code, "HGMMA") > 2 * count(code, "WARPGROUP.DEPBAR"), variant
+        # Batches hold two wgmmas or four, and only the wait after the loop leaves none running.
+        waits = [text.split()[-1] for text in code if "WARPGROUP.DEPBAR" in text]
+        assert waits.count("0x0") == 1 and count(code, "HGMMA") >= 2 * waits.count("0x1") > 0, variant
 
 
 def test_the_fused_experts_neither_spill_nor_await_each_wgmma():

@@ -33,8 +33,9 @@ def fusion(fresh_compiler):
 
 
 def counts(graph):
-    """Our ops, and a step of each pattern that they replace."""
-    names = (str(node.target).split(".") for node in graph.nodes if node.op == "call_function")
+    """Our ops, and a step of each pattern that they replace. torch 2.10 spells SiLU with a sigmoid."""
+    calls = (str(node.target) for node in graph.nodes if node.op == "call_function")
+    names = (call.replace("aten.sigmoid", "aten.exp").split(".") for call in calls)
     return Counter(
         name[1] for name in names if name[0] == "fp8blk" or name[:2] in (["aten", "rsqrt"], ["aten", "exp"])
     )
@@ -78,9 +79,9 @@ def activations(*shape, device="cpu"):
 
 
 class Block(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, dtype=torch.bfloat16):
         super().__init__()
-        self.weight = torch.nn.Parameter(activations(K))
+        self.weight = torch.nn.Parameter(activations(K).to(dtype))
         self.gate_up, self.other, self.down = linear(2 * 384), linear(), linear(K, 384)
 
     def forward(self, x, residual):
@@ -114,16 +115,44 @@ def test_a_block_is_fused_and_compiles_once_for_every_m(device):
         assert_block_is_right(block, arguments, result)
 
 
-def test_an_aotinductor_package_runs(tmp_path):
-    block, graphs, m = Block(), [], torch.export.Dim("m", min=2)
-    program = torch.export.export(
-        block, (activations(5, K), activations(5, K)), dynamic_shapes=({0: m}, {0: m})
+def packaged(program, folder):
+    """The program through AOTInductor, or None on a torch where that must be refused."""
+    path = str(folder / "program.pt2")
+    if torch.__version__ < "2.12":
+        with pytest.raises(Exception, match=r"fp8blk\.\w+: AOTInductor .* wrong dtype; use torch 2\.12"):
+            torch._inductor.aoti_compile_and_package(program, package_path=path)
+        return None
+    return torch._inductor.aoti_load_package(
+        torch._inductor.aoti_compile_and_package(program, package_path=path)
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_aotinductor_package_runs(tmp_path, dtype):
+    def inputs(m):
+        return activations(m, K).to(dtype), activations(m, K).to(dtype)
+
+    block, graphs, m = Block(dtype), [], torch.export.Dim("m", min=2)
+    program = torch.export.export(block, inputs(5), dynamic_shapes=({0: m}, {0: m}))
     with config.patch(post_grad_custom_post_pass=lambda graph: graphs.append(counts(graph))):
-        package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "block.pt2"))
-    assert graphs == [BLOCK_OPS]
-    arguments = activations(9, K), activations(9, K)
-    assert_block_is_right(block, arguments, torch._inductor.aoti_load_package(package)(*arguments))
+        package = packaged(program, tmp_path)
+    if package is not None:
+        assert graphs == [BLOCK_OPS]
+        arguments = inputs(9)
+        assert_block_is_right(block, arguments, package(*arguments))
+
+
+@pytest.mark.parametrize(("fusion_is_on", "dtype"), [(True, torch.bfloat16), (False, torch.float16)])
+def test_an_aotinductor_package_keeps_the_dtype_of_a_call(tmp_path, fusion_is_on, dtype):
+    class Calls(torch.nn.Module):
+        def forward(self, *operands):
+            return fp8blk.gemm(*operands, out_dtype=dtype), fp8blk.dequantize(*operands[:2], dtype=dtype)
+
+    fp8blk.enable_fusion(fusion_is_on)
+    operands = (*fp8blk.quantize(activations(4, K)), *fp8blk.quantize_weight(activations(128, K)))
+    if (package := packaged(torch.export.export(Calls(), operands), tmp_path)) is not None:
+        for result, expected in zip(package(*operands), Calls()(*operands), strict=True):
+            assert_same_bits(result, expected)
 
 
 @pytest.mark.parametrize(("backend", "expected"), [("reference", "gemm"), ("weight_only", "linear")])

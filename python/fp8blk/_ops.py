@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from . import _checks, _config, _expectations, _fakes, _library
+from ._aotinductor import refuse_misread_dtype
 from ._backends import composed, in_place
 from ._backends.choice import kernel_of
 from ._no_gradient import refuse_gradient
@@ -277,6 +278,11 @@ def _register(op: _Op) -> None:
 
     kernel = checked(op.kernel, values=True)
 
+    def fake(**arguments: Any) -> Any:
+        if "ScalarType" in op.schema:
+            refuse_misread_dtype()
+        return op.fake(**arguments)
+
     def refusal(*args: Any, **kwargs: Any) -> str:
         try:
             check(args, kwargs, values=True)
@@ -307,7 +313,7 @@ def _register(op: _Op) -> None:
         _fragment.impl(private_name, torch.library.fallthrough_kernel, "Autograd")
 
     _fragment.impl(name, kernel, "CPU" if op.has_cuda_kernel else "CompositeExplicitAutograd")
-    torch.library.register_fake(overload, checked(op.fake, values=False), lib=_fragment)
+    torch.library.register_fake(overload, checked(fake, values=False), lib=_fragment)
     _fragment.impl(name, autograd if result_count else torch.library.fallthrough_kernel, "Autograd")
     if op.has_cuda_kernel:
         # No Python may run before a launch. On CUDA it is the public functions that refuse gradients.

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node, map_arg
 
@@ -165,6 +166,15 @@ def _join_product_and_activation(graph: Graph, call: Node) -> bool:
     return True
 
 
+def _spell_out_dtypes(graph: Graph) -> None:
+    """Tracing drops a dtype that is the default, and an AOTInductor package without it does not load."""
+    for call in graph.nodes:
+        if getattr(call.target, "namespace", None) == "fp8blk":
+            for name in _by_name(call):
+                if name.endswith("dtype") and name not in call.kwargs:
+                    call.update_kwarg(name, torch.bfloat16)
+
+
 def fuse(graph: Graph) -> None:
     # Export adds these to every cast. They would count as readers, and Inductor drops them later anyway.
     for check in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
@@ -179,3 +189,4 @@ def fuse(graph: Graph) -> None:
     if any(changes):
         graph.eliminate_dead_code()
         graph.lint()
+    _spell_out_dtypes(graph)

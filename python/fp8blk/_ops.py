@@ -246,14 +246,18 @@ _OPS = (
 _fragment = torch.library.Library("fp8blk", "FRAGMENT")
 
 
-def _register(op: _Op) -> None:
-    name = _fragment.define(op.schema, tags=(torch.Tag.pt2_compliant_tag,))
-    overload = getattr(torch.ops.fp8blk, name).default
-    # The dispatcher leaves out arguments that have their default, and a schema gives a dtype's as a number.
-    defaults: dict[str, Any] = {
+def defaults_of(overload: Any) -> dict[str, Any]:
+    """Each argument's default, in order. A schema gives a dtype's as a number."""
+    return {
         argument.name: torch.bfloat16 if argument.name.endswith("dtype") else argument.default_value
         for argument in overload._schema.arguments
     }
+
+
+def _register(op: _Op) -> None:
+    name = _fragment.define(op.schema, tags=(torch.Tag.pt2_compliant_tag,))
+    overload = getattr(torch.ops.fp8blk, name).default
+    defaults = defaults_of(overload)  # the dispatcher leaves out arguments that have their default
     result_count = len(overload._schema.returns)
 
     def check(args: tuple[Any, ...], kwargs: dict[str, Any], values: bool) -> dict[str, Any]:

@@ -10,14 +10,14 @@ from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node, map_arg
 
 from .._backends.choice import leaves_activations_unquantized
-from .._ops import ops
+from .._ops import defaults_of, ops
 from ..nn._experts import FUSED_GROUP_SIZES
 from . import patterns
 from .patterns import RmsNorm, SiluMul, aten, value
 
 
 def _by_name(call: Any) -> dict[str, Any]:
-    defaults = {argument.name: argument.default_value for argument in call.target._schema.arguments}
+    defaults = defaults_of(call.target)
     return defaults | dict(zip(defaults, call.args, strict=False)) | call.kwargs
 
 
@@ -170,9 +170,9 @@ def _spell_out_dtypes(graph: Graph) -> None:
     """Tracing drops a dtype that is the default, and an AOTInductor package without it does not load."""
     for call in graph.nodes:
         if getattr(call.target, "namespace", None) == "fp8blk":
-            for name in _by_name(call):
-                if name.endswith("dtype") and name not in call.kwargs:
-                    call.update_kwarg(name, torch.bfloat16)
+            for name, given in _by_name(call).items():
+                if isinstance(given, torch.dtype):
+                    call.update_kwarg(name, given)
 
 
 def fuse(graph: Graph) -> None:

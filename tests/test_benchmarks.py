@@ -162,9 +162,12 @@ def test_reference_reads_packed_scales():
     assert operands.dequantize(torch.ones(1, 512), packed)[0, ::128].tolist() == [1, 2, 0.5, 4]
 
 
-def test_random_codes_fill_the_range():
+def test_random_codes_fill_the_range(monkeypatch):
+    # On the CPU, older torch draws no bf16 past 3.33 deviations.
+    randn = torch.randn
+    monkeypatch.setattr(torch, "randn", lambda shape, dtype, device: randn(shape, device=device).to(dtype))
     codes = operands.random_codes(512, 512, device="cpu").float()
-    assert 384 <= codes.abs().max() <= 448  # on the CPU, torch 2.10 draws no bf16 past 3.33 deviations
+    assert codes.abs().max() == 448
     assert codes.std() == pytest.approx(112, rel=0.05)
 
 

@@ -85,13 +85,13 @@ def test_descriptors_stay_in_uniform_registers(kernels):
 
 
 def test_the_mxfp8_kernels_neither_spill_nor_await_each_wgmma():
-    for variant, code in variants(
-        "90a", r"_ZN6fp8blk4sm907widened14widened_kernelINS1_6TraitsILi(\d+)E"
-    ).items():
+    found = variants("90a", r"_ZN6fp8blk4sm907widened14widened_kernelINS1_6TraitsILi(\d+)E")
+    for variant, code in found.items():
         assert count(code, "STL") + count(code, "LDL") == 0, variant
-        # Batches hold two wgmmas or four, and only the wait after the loop leaves none running.
+        batch = 2 if variant == max(found) else 4  # the last variant has wide weights
+        # Only the wait after the loop leaves no wgmma running.
         waits = [text.split()[-1] for text in code if "WARPGROUP.DEPBAR" in text]
-        assert waits.count("0x0") == 1 and count(code, "HGMMA") >= 2 * waits.count("0x1") > 0, variant
+        assert waits.count("0x0") == 1 and count(code, "HGMMA") == batch * (len(waits) - 1) > 0, variant
 
 
 def test_the_fused_experts_neither_spill_nor_await_each_wgmma():

@@ -22,6 +22,9 @@ bool has_plain_tokens(const PlanRequest& request) {
 bool serves(const Variant& variant, const PlanRequest& request) {
   const GemmShape& shape = request.shape;
   if (variant.gated() != shape.gated) return false;
+  // Short tiles are for dealing one pass over the weights out evenly. No cluster may halve them.
+  if (variant.is_short() && (shape.routing != Routing::kDense || request.expected_m > variant.tokens))
+    return false;
   const bool fine_groups = shape.block_k % kBlockK != 0 && shape.block_k < shape.k;
   const bool any_tile = shape.block_n >= shape.n || shape.scales_columns();
   if (variant.kind == Kind::kRowScales && (shape.block_n % kSlabRows == 0 || any_tile)) return false;
@@ -54,7 +57,7 @@ void plan_prefetch(Plan& plan, const PlanRequest& request, const Capacity& capac
   // throughout.
   const bool half = shape.routing == Routing::kDense && shape.m <= kSlabRows &&
                     int64_t{shape.n} * shape.k > kPrefetchBytes / 2;
-  plan.prefetch_rows = half ? std::bit_floor(unsigned(tile_rows)) / 2 : tile_rows;
+  plan.prefetch_rows = half ? tile_rows / 2 : tile_rows;
   const int64_t readers =
       std::min<int64_t>(ceil_div(shape.n, tile_rows) * int64_t{request.expected_batches} * plan.splits, ctas);
   plan.prefetch_blocks = shape.gated ? 0
@@ -63,7 +66,7 @@ void plan_prefetch(Plan& plan, const PlanRequest& request, const Capacity& capac
                              : plan.stages;
   // A CTA that starts only as the kernel before it leaves has little time, and disturbs nobody.
   const bool starts_late = !plan.shares_sms() && 2 * ctas > capacity.clusters[1];
-  plan.prefetch_depth = kMaxPrefetchDepth / (starts_late ? 1 : 2);
+  plan.prefetch_depth = starts_late ? kMaxPrefetchDepth : kMaxPrefetchDepth - 1;
 }
 
 // Fills in what follows from the variant and the cluster. False if they cannot run the request.

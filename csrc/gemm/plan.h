@@ -11,7 +11,7 @@
 namespace fp8blk::sm90 {
 
 constexpr int64_t kPrefetchBytes = 20 << 20;  // inside one L2 partition
-constexpr int kMaxPrefetchDepth = 8;
+constexpr int kMaxPrefetchDepth = 4;
 
 struct Plan {
   int variant = 0;

@@ -46,6 +46,9 @@ struct Variant {
   // Gate and up, or a half for each warpgroup.
   constexpr int weight_halves() const { return gated() || paired() ? 2 : 1; }
   constexpr int mma_columns() const { return swapped() ? tokens : weights / weight_halves(); }
+  // A short tile has fewer weights than wgmma has rows, and multiplies stale bytes in the others.
+  constexpr int slab_weights() const { return swapped() ? round_up(weights, kSlabRows) : weights; }
+  constexpr bool is_short() const { return weights < slab_weights(); }
   constexpr int groups() const { return math_groups + 1 + quantizes(); }
   constexpr int threads() const { return 128 * groups(); }
   constexpr int launch_registers() const {
@@ -54,10 +57,12 @@ struct Variant {
   constexpr bool can_share_sm() const { return launch_registers() * threads() <= 32768; }
 
   constexpr int weights_per_scale() const {
-    return kind >= Kind::kRowScales ? 1 : swapped() ? kSlabRows : std::gcd(mma_columns(), 128);
+    return kind >= Kind::kRowScales ? 1
+           : swapped()              ? std::gcd(weights, kSlabRows)
+                                    : std::gcd(mma_columns(), 128);
   }
   constexpr int weight_scales() const {
-    return weights / weight_halves() / weights_per_scale();
+    return slab_weights() / weight_halves() / weights_per_scale();
   }  // in a half
   constexpr int weight_scale_slots() const {
     return weight_halves() * std::bit_ceil(unsigned(weight_scales()));
@@ -71,7 +76,7 @@ struct Variant {
   }
   constexpr int token_bytes() const { return tokens * kBlockK * (kind == Kind::kQuantizing ? 2 : 1); }
   constexpr int code_bytes() const { return token_bytes() + weights * kBlockK; }
-  constexpr int staging_bytes() const { return tokens * (gated() ? kGatedPitch : weights * 2); }
+  constexpr int staging_bytes() const { return tokens * (gated() ? kGatedPitch : slab_weights() * 2); }
 };
 
 // clang-format off
@@ -108,6 +113,8 @@ constexpr Variant kVariants[] = {
     {Kind::kGated,      128, 256, 2, 1, 224,  56},
     {Kind::kPaired,      64, 288, 2, 1, 184,  48, 96},
     {Kind::kWide,        64, 128, 1, 2, 232, 232},
+    {Kind::kSwapped,     16,  40, 1, 2,  80,  80},
+    {Kind::kSwapped,     16,  56, 1, 2,  80,  80},
 };
 // clang-format on
 
@@ -117,7 +124,7 @@ constexpr int kMaxOwnInboxBytes = 34 * 1024;
 
 // A CTA that shares its tile's K gets its share of the tile's 16 x 8 fragments from every CTA.
 constexpr int inbox_bytes(const Variant& variant, int splits) {
-  return round_up(variant.tokens * variant.weights / 128, splits) * 128 * 4;
+  return round_up(variant.tokens * variant.slab_weights() / 128, splits) * 128 * 4;
 }
 
 // Byte offsets from the first stage, which follows the control block.
@@ -138,8 +145,9 @@ constexpr SharedLayout shared_layout(const Variant& variant, int stages, int spl
   const int scales = greatest(inputs, staging + staged);
   const int made_scales = scales + kChunkSlots * variant.chunk_floats() * 4;
   const int columns = made_scales + (variant.quantizes() ? stages * variant.tokens * 4 : 0);
-  return {values,      staging, scales,
-          made_scales, columns, kControlBytes + columns + kTileSlots * 2 * variant.weights * 4};
+  const int end = greatest(columns + kTileSlots * 2 * variant.slab_weights() * 4,
+                           values + (variant.slab_weights() - variant.weights) * kBlockK);  // wgmma's reach
+  return {values, staging, scales, made_scales, columns, kControlBytes + end};
 }
 
 }  // namespace fp8blk::sm90

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "gemm/first_wave.h"
+#include "gemm/pacing.h"
 
 namespace fp8blk::sm90 {
 
@@ -27,9 +28,7 @@ struct Boxes {
 };
 
 struct Arguments {
-  CUtensorMap a_maps[2], w_maps[2];  // for whole boxes, and for the last
-  CUtensorMap out_map, a_scales_map;
-  // What the first loads need lies together, in few lines of the constant cache.
+  // What the first loads need comes first, in the line of the constant cache that a kernel reads anyway.
   BlockRange blocks[kMaxCluster];  // for each CTA of a cluster
   FirstWave first_wave;
   uint64_t weight_hint;  // for L2
@@ -46,10 +45,17 @@ struct Arguments {
   GemmParams params;
   TileScheduler scheduler;
   TokenStream stream;
-  int out_box_rows;
+  StorePace store_pace;
+  int trigger_chunk;
 };
 
-using Kernel = void (*)(Arguments);
+// An argument of their own, since their alignment would push the others out of that line.
+struct TensorMaps {
+  CUtensorMap a[2], w[2];  // for whole boxes, and for the last
+  CUtensorMap out, a_scales;
+};
+
+using Kernel = void (*)(Arguments, TensorMaps);
 
 // The variants are spread over this many source files, which compile in parallel.
 constexpr int kShards = 4;

@@ -14,6 +14,13 @@ __device__ __forceinline__ int2 token_and_weight(int mma_row, int mma_column, in
   return T::kSwapped ? int2{column, row} : int2{row, column};
 }
 
+// The columns from here on are not the tile's to store.
+template <class T>
+__device__ __forceinline__ int end_column(const Arguments& args, const Tile& tile) {
+  const int n = args.params.shape.n;
+  return T::kWeights < T::kSlabWeights ? min(tile.column + T::kWeights, n) : n;
+}
+
 // What is done to each column of a finished tile. Either may be missing.
 template <class T>
 struct Columns {
@@ -47,7 +54,7 @@ class TileOutput {
       : out_(args.params.out),
         origin_(out_.at(token_batch(args, tile), tile.row, tile.column)),
         rows_(tile.row_end - tile.row),
-        columns_(args.params.shape.n - tile.column),
+        columns_(end_column<T>(args, tile) - tile.column),
         in_pairs_(!T::kSwapped && args.params.shape.n % 2 == 0) {}
 
   __device__ __forceinline__ void store_floats(const float* fragment, int mma_row, int mma_column) const {
@@ -135,9 +142,8 @@ struct Patch {
   }
 
   __device__ __forceinline__ void store_by_lanes(const Arguments& args, int batch, int row, int column,
-                                                 int live_rows) const {
+                                                 int live_rows, int end) const {
     const View& out = args.params.out;
-    const int n = args.params.shape.n;
     char* origin = out.row(batch, row);
     __syncwarp();
 #pragma unroll 2
@@ -145,11 +151,11 @@ struct Patch {
       const int first = column + i % kChunks * 8;
       const char* from = chunk(i / kChunks, i % kChunks);
       auto* to = reinterpret_cast<uint16_t*>(origin + i / kChunks * out.row_stride) + first;
-      if (n % 8 == 0) {
-        if (first < n) *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
+      if (args.params.shape.n % 8 == 0) {
+        if (first < end) *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
       } else {
 #pragma unroll 1
-        for (int j = 0; j < min(8, n - first); ++j) to[j] = reinterpret_cast<const uint16_t*>(from)[j];
+        for (int j = 0; j < min(8, end - first); ++j) to[j] = reinterpret_cast<const uint16_t*>(from)[j];
       }
     }
   }
@@ -195,23 +201,33 @@ __device__ __forceinline__ void store_tile(const Arguments& args, const Tile& ti
     Patch<T>(args, mma_row, T::half_of(warp))
         .store_by_lanes(args, token_batch(args, tile), row,
                         tile.column + (T::kSwapped ? mma_row : T::half_of(warp) * T::kMmaColumns),
-                        tile.row_end - row);
+                        tile.row_end - row, end_column<T>(args, tile));
   }
 }
 
 // For the scheduler warp: issuing a TMA store stalls a warp for hundreds of cycles.
 template <class T>
-__device__ __forceinline__ void store_staged_tile(const Arguments& args, const Tile& tile, uint32_t phase) {
+__device__ __forceinline__ void store_staged_tile(const Arguments& args, const TensorMaps& maps,
+                                                  const Tile& tile, uint32_t phase, bool is_last) {
   Control& control = control_block();
   const int batch = token_batch(args, tile), rows = rows_for_tma<T>(args, tile);
+  const StorePace& pace = args.store_pace;
+  // Read ahead of the wait, since they may miss the constant cache.
+  const int box_rows = recomputed_from(pace.box_rows);
+  int until_pause = recomputed_from(is_last ? 0 : pace.boxes);
   wait(control.staging_full, phase);
   if (cute::elect_one_sync()) {
 #pragma unroll 1
-    for (int row = 0; row < rows; row += args.out_box_rows) {
+    for (int row = 0; row < rows; row += box_rows) {
 #pragma unroll
       for (int box = 0; box < T::kWeights / Patch<T>::kBoxColumns; ++box) {
-        cute::SM90_TMA_STORE_3D::copy(&args.out_map, Patch<T>(args, row).data + box * Patch<T>::kBoxBytes,
+        cute::SM90_TMA_STORE_3D::copy(&maps.out, Patch<T>(args, row).data + box * Patch<T>::kBoxBytes,
                                       tile.column + box * Patch<T>::kBoxColumns, tile.row + row, batch);
+        if (--until_pause != 0) continue;
+        until_pause = pace.boxes;
+        cute::tma_store_arrive();
+        cute::tma_store_wait<0>();
+        if (pace.nanoseconds > 0) __nanosleep(pace.nanoseconds);
       }
     }
     cute::tma_store_arrive();

@@ -25,11 +25,11 @@ struct Box {
         bytes(first_row >= boxes.last_row ? boxes.last_bytes : boxes.whole_bytes) {}
 };
 
-__device__ __forceinline__ Box token_box(const Arguments& args, int row) {
-  return {args.a_maps, args.a_boxes, row};
+__device__ __forceinline__ Box token_box(const Arguments& args, const TensorMaps& maps, int row) {
+  return {maps.a, args.a_boxes, row};
 }
-__device__ __forceinline__ Box weight_box(const Arguments& args, int row) {
-  return {args.w_maps, args.w_boxes, row};
+__device__ __forceinline__ Box weight_box(const Arguments& args, const TensorMaps& maps, int row) {
+  return {maps.w, args.w_boxes, row};
 }
 
 template <class T>
@@ -47,11 +47,12 @@ __device__ __forceinline__ int blocks_in_first_lap(const Arguments& args, const 
 // For one thread. The token scales of the first kChunkSlots chunks come too, if TMA loads them at all: asked
 // for later, they would queue behind the whole lap.
 template <class T>
-__device__ __forceinline__ void load_first_lap(const Arguments& args, const ClusterRole& role,
-                                               const Tile& tile) {
+__device__ __forceinline__ void load_first_lap(const Arguments& args, const TensorMaps& maps,
+                                               const ClusterRole& role, const Tile& tile) {
   const Shared<T> shared{args.layout};
   Control& control = control_block();
-  const Box tokens = token_box(args, tile.row), weights = weight_box(args, weight_row<T>(args, tile, 0));
+  const Box tokens = token_box(args, maps, tile.row),
+            weights = weight_box(args, maps, weight_row<T>(args, tile, 0));
   const auto load_stage = [&](int stage) {
     const Barrier& full = control.stage_full[stage];
     const Barrier& tokens_full = T::kQuantizes ? control.tokens_full[stage] : full;
@@ -63,11 +64,11 @@ __device__ __forceinline__ void load_first_lap(const Arguments& args, const Clus
     int weight_bytes = load(weights, full, args.weight_hint, shared.weights(stage));
     int token_bytes = T::kPaired ? 0 : load(tokens, tokens_full, kKeepInL2, shared.tokens(stage));
     if (T::kHalves || args.plan.cluster_rows > 1) {
-      weight_bytes += load(weight_box(args, weight_row<T>(args, tile, T::kWeights / 2)), full,
+      weight_bytes += load(weight_box(args, maps, weight_row<T>(args, tile, T::kWeights / 2)), full,
                            args.weight_hint, shared.weights(stage) + T::kWeights / 2 * kBlockK);
     }
     if (T::kTokens >= 64 && !T::kPaired && args.plan.cluster_columns > 1) {
-      token_bytes += load(token_box(args, tile.row + T::kTokens / 2), full, kKeepInL2,
+      token_bytes += load(token_box(args, maps, tile.row + T::kTokens / 2), full, kKeepInL2,
                           shared.tokens(stage) + T::kTokens / 2 * kBlockK);
     }
     expect_codes<T>(stage, token_bytes, weight_bytes);
@@ -80,7 +81,7 @@ __device__ __forceinline__ void load_first_lap(const Arguments& args, const Clus
     for (int chunk = 0; chunk < kChunkSlots; ++chunk) {
       const int block = role.blocks.begin + chunk * T::kChunkBlocks;
       if (block >= role.blocks.end) break;
-      load_box(args.a_scales_map, control.chunk_full[chunk], kKeepInL2, shared.token_scales(chunk), tile.row,
+      load_box(maps.a_scales, control.chunk_full[chunk], kKeepInL2, shared.token_scales(chunk), tile.row,
                block * T::kParts);
     }
   }

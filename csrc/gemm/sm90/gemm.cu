@@ -29,13 +29,13 @@ ScaleGroups scale_groups(const GemmShape& shape, const Variant& variant) {
           uint32_t((shape.k - 1) / shape.block_k)};
 }
 
-void describe_operands(Arguments& args) {
+void describe_operands(Arguments& args, TensorMaps& maps) {
   const GemmParams& params = args.params;
   const Plan& plan = args.plan;
   const GemmShape& shape = params.shape;
   const Variant& variant = kVariants[plan.variant];
   const int token_batches = shape.routing == Routing::kGrouped ? 1 : shape.batches;
-  const auto describe = [&](CUtensorMap(&maps)[2], const View& view, int rows, int batches, int box_rows,
+  const auto describe = [&](CUtensorMap(&pair)[2], const View& view, int rows, int batches, int box_rows,
                             bool boxes_are_aligned, bool in_pairs) {
     const bool codes = view.element == Element::kCode, swizzled = codes || variant.paired();
     const auto encode = [&](CUtensorMap& map, int height) {
@@ -47,11 +47,11 @@ void describe_operands(Arguments& args) {
     };
     const int last_row = boxes_are_aligned ? (rows - 1) / box_rows * box_rows : INT32_MAX;
     const int whole = least(box_rows, rows), last = boxes_are_aligned ? rows - last_row : whole;
-    encode(maps[0], whole);
+    encode(pair[0], whole);
     if (last == whole) {
-      maps[1] = maps[0];
+      pair[1] = pair[0];
     } else {
-      encode(maps[1], last);
+      encode(pair[1], last);
     }
     const int row_bytes = kBlockK * bytes_of(view.element);
     return Boxes{last_row, whole * row_bytes, last * row_bytes};
@@ -60,24 +60,24 @@ void describe_operands(Arguments& args) {
   // DRAM serves a long stream faster when it is asked for two lines at a time.
   const bool long_stream = plan.stream_weights && (shape.routing != Routing::kDense || shape.k >= 4096);
   args.w_boxes =
-      describe(args.w_maps, params.w, shape.n, shape.batches,
+      describe(maps.w, params.w, shape.n, shape.batches,
                variant.weights / greatest(variant.weight_halves(), plan.cluster_rows), true, long_stream);
-  args.a_boxes = describe(args.a_maps, params.a, shape.m, token_batches,
-                          variant.tokens / plan.cluster_columns, shape.routing != Routing::kGrouped, false);
+  args.a_boxes = describe(maps.a, params.a, shape.m, token_batches, variant.tokens / plan.cluster_columns,
+                          shape.routing != Routing::kGrouped, false);
   args.has_out_map = (variant.kind == Kind::kWide || variant.paired()) && plan.splits == 1 &&
                      params.out.element != Element::kFloat32 && shape.n % 8 == 0;
   if (args.has_out_map) {
-    args.out_box_rows = shape.routing == Routing::kDense ? least(variant.tokens, shape.m) : 16;
+    args.store_pace = store_pace(shape, plan);
     const bool swizzled = variant.mma_columns() % 64 == 0;
-    encode_tensor_map(args.out_map, params.out,
+    encode_tensor_map(maps.out, params.out,
                       {CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.n, shape.m, token_batches,
-                       swizzled ? 64 : variant.mma_columns(), args.out_box_rows,
+                       swizzled ? 64 : variant.mma_columns(), args.store_pace.box_rows,
                        swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
                        CU_TENSOR_MAP_L2_PROMOTION_NONE});
   }
 }
 
-void describe_token_scales(Arguments& args) {
+void describe_token_scales(Arguments& args, TensorMaps& maps) {
   const GemmShape& shape = args.params.shape;
   const Variant& variant = kVariants[args.plan.variant];
   const View& scales = args.params.a_scales;
@@ -94,7 +94,7 @@ void describe_token_scales(Arguments& args) {
                           columns.has_aligned_rows(4) && columns.row_stride > 0 &&
                           (batches == 1 || columns.batch_stride > 0);
   if (!args.has_a_scales_map) return;
-  encode_tensor_map(args.a_scales_map, columns,
+  encode_tensor_map(maps.a_scales, columns,
                     {CU_TENSOR_MAP_DATA_TYPE_FLOAT32, shape.m, args.groups.last + 1, batches, variant.tokens,
                      variant.chunk_blocks() * variant.parts(), CU_TENSOR_MAP_SWIZZLE_NONE,
                      CU_TENSOR_MAP_L2_PROMOTION_NONE});
@@ -136,6 +136,7 @@ void launch_gemm(const GemmParams& params, const Plan& plan, int device, cudaStr
   args.first_wave = args.has_first_wave ? FirstWave(params.shape, plan) : FirstWave{};
   using Hint = cute::TMA::CacheHintSm90;
   args.weight_hint = uint64_t(plan.stream_weights ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+  args.trigger_chunk = trigger_chunk(params.shape, plan);
   args.block_n = Divisor(params.shape.block_n), args.splits = Divisor(plan.splits);
   if (params.token_flags != nullptr) args.stream = plan.token_stream(params.shape);
   args.scales_columns = params.shape.scales_columns();
@@ -144,12 +145,13 @@ void launch_gemm(const GemmParams& params, const Plan& plan, int device, cudaStr
                              params.a_scales.row_stride == 0;
   args.has_columns = args.scales_columns || params.bias.data != nullptr;
   args.groups = scale_groups(params.shape, variant);
-  describe_operands(args);
-  describe_token_scales(args);
+  TensorMaps maps;
+  describe_operands(args, maps);
+  describe_token_scales(args, maps);
   launch(
       kernel_for(plan.variant, device),
       {dim3(plan.clusters * plan.cluster_size()), variant.threads(), args.layout.total, plan.cluster_size()},
-      stream, args);
+      stream, args, maps);
 }
 
 }  // namespace fp8blk::sm90

@@ -46,12 +46,6 @@ template <class T>
 __device__ __forceinline__ void set_up_barriers(const Arguments& args, int warp) {
   Control& control = control_block();
   if (warp >= kSetUpWarps) return;
-  // The first use of each line of the arguments misses the constant cache; these misses overlap.
-  constexpr int kLineWords = 16, kLastWord = (sizeof(Arguments) - offsetof(Arguments, blocks)) / 4 - 1;
-  uint32_t words = 0;
-#pragma unroll
-  for (int line = 0; line * kLineWords < kLastWord; line += kSetUpWarps)
-    words |= reinterpret_cast<const uint32_t*>(args.blocks)[min((line + warp) * kLineWords, kLastWord)];
   if (cute::elect_one_sync()) {
     if (warp < 3) {
       const int readers = T::kMathWarps * args.plan.cluster_rows * args.plan.cluster_columns;
@@ -68,8 +62,7 @@ __device__ __forceinline__ void set_up_barriers(const Arguments& args, int warp)
     cutlass::arch::fence_barrier_init();
   }
   __syncwarp();
-  release_scale_warps();
-  if (lane_index() == 0) control.sinks[warp] = words;
+  release_lone_warps();
 }
 
 template <class T>
@@ -78,7 +71,7 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Clust
   uint32_t staging_phase = 0;
   // In this order, or kernels would queue up on the SMs, two CTAs of the same one to an SM.
   wait_for_inputs(args);
-  let_next_kernel_start();
+  if (args.trigger_chunk == 0) let_next_kernel_start();  // or a scale warp does
   for_each_tile(control_block(), [&](const Tile& tile, Cursor slot) {
     Accumulator<T> sum;
     // The shuffle shows the compiler that the branches around wgmma are uniform.
@@ -103,7 +96,8 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Clust
 }
 
 template <class T>
-__global__ void __maxnreg__(T::kLaunchRegisters) gemm_kernel(const __grid_constant__ Arguments args) {
+__global__ void __maxnreg__(T::kLaunchRegisters)
+    gemm_kernel(const __grid_constant__ Arguments args, const __grid_constant__ TensorMaps maps) {
   // The shuffle shows ptxas that branches on the warp's index are uniform (tests/test_machine_code.py).
   const auto warp_index = [] { return int(__shfl_sync(~0u, threadIdx.x / 32, 0)); };
   const int warp = warp_index();
@@ -112,17 +106,17 @@ __global__ void __maxnreg__(T::kLaunchRegisters) gemm_kernel(const __grid_consta
   if (T::kPaired && warp >= T::kMathWarps + 4) {
     if constexpr (T::kPaired) {
       cutlass::arch::warpgroup_reg_dealloc<T::kQuantizerRegisters>();
-      quantize_for_pair<T>(args, ClusterRole(args), warp - T::kMathWarps - 4);
+      quantize_for_pair<T>(args, maps, ClusterRole(args), warp - T::kMathWarps - 4);
     }
   } else if (warp >= T::kMathWarps) {
     if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<T::kFeedRegisters>();
     const ClusterRole role(args);
     if (warp == T::kMathWarps) {
-      load_codes<T>(args, role);
+      load_codes<T>(args, maps, role);
     } else if (warp == T::kMathWarps + 1) {
-      schedule_tiles<T>(args, role);
+      schedule_tiles<T>(args, maps, role);
     } else if (warp < T::kMathWarps + 4) {
-      load_scales<T>(args, role, warp - T::kMathWarps - 2);
+      load_scales<T>(args, maps, role, warp - T::kMathWarps - 2);
     } else if constexpr (T::kQuantizes && !T::kPaired) {
       quantize_tokens<T>(args, role, warp - T::kMathWarps - 4);
     }

@@ -28,7 +28,8 @@ struct CodeLoader {
 
 // At decode this loop sets the pace, so the cluster's shape is a constant in it.
 template <class T, bool kSharedTokens, bool kSharedWeights>
-__device__ __forceinline__ void fill_stages(const Arguments& args, const ClusterRole& role) {
+__device__ __forceinline__ void fill_stages(const Arguments& args, const TensorMaps& maps,
+                                            const ClusterRole& role) {
   const Shared<T> shared{args.layout};
   Control& control = control_block();
   const Plan& plan = args.plan;
@@ -46,15 +47,16 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const Cluster
     const Tile tile = control.tiles[slot.index];
     if (!tile.exists()) break;
     control.tile_free[slot.index].arrive();
-    const CodeLoader<kSharedTokens> tokens{token_box(args, tile.row + token_share),
+    const CodeLoader<kSharedTokens> tokens{token_box(args, maps, tile.row + token_share),
                                            shared.tokens(0) + token_share * kBlockK, token_batch(args, tile),
                                            uint16_t((kSharedWeights ? 0b101 : 0b11) << down), kKeepInL2};
-    const CodeLoader<kSharedWeights> weights{weight_box(args, weight_row<T>(args, tile, weight_share)),
+    const CodeLoader<kSharedWeights> weights{weight_box(args, maps, weight_row<T>(args, tile, weight_share)),
                                              shared.weights(0) + weight_share * kBlockK, tile.batch,
                                              uint16_t(0b11 << 2 * across), args.weight_hint};
     int token_bytes = tokens.box.bytes, weight_bytes = weights.box.bytes;
-    if (kSharedTokens) token_bytes += token_box(args, tile.row + T::kTokens / 2 - token_share).bytes;
-    const Box other_weights = weight_box(args, weight_row<T>(args, tile, T::kWeights / 2 - weight_share));
+    if (kSharedTokens) token_bytes += token_box(args, maps, tile.row + T::kTokens / 2 - token_share).bytes;
+    const Box other_weights =
+        weight_box(args, maps, weight_row<T>(args, tile, T::kWeights / 2 - weight_share));
     if (kSharedWeights || T::kHalves) weight_bytes += other_weights.bytes;
     wait_for_inputs(args);
 #pragma unroll 1
@@ -91,23 +93,25 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const Cluster
 }
 
 template <class T>
-__device__ __forceinline__ void load_codes(const Arguments& args, const ClusterRole& role) {
+__device__ __forceinline__ void load_codes(const Arguments& args, const TensorMaps& maps,
+                                           const ClusterRole& role) {
   const Tile first = first_tile(args, role);
-  meet_cta<T>(args);
-  if (args.has_first_wave && cute::elect_one_sync()) load_first_lap<T>(args, role, first);
+  arrive_in_cluster(args);
+  meet_set_up_warps<kTmaWarp>();
+  if (args.has_first_wave && cute::elect_one_sync()) load_first_lap<T>(args, maps, role, first);
   __syncwarp();
   meet_cluster(args);
   if (!cute::elect_one_sync()) return;
   const bool shared_tokens = T::kPaired || (T::kTokens >= 64 && args.plan.cluster_columns > 1);
   const bool shared_weights = !T::kPaired && args.plan.cluster_rows > 1;
   if (!shared_tokens && !shared_weights) {
-    fill_stages<T, false, false>(args, role);
+    fill_stages<T, false, false>(args, maps, role);
   } else if (!shared_weights) {
-    fill_stages<T, true, false>(args, role);
+    fill_stages<T, true, false>(args, maps, role);
   } else if (!shared_tokens) {
-    fill_stages<T, false, true>(args, role);
+    fill_stages<T, false, true>(args, maps, role);
   } else {
-    fill_stages<T, true, true>(args, role);
+    fill_stages<T, true, true>(args, maps, role);
   }
 }
 

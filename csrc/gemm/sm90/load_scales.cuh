@@ -88,10 +88,11 @@ class TokenScales {
     return way_ == Way::kTma ? kParts * T::kTokens * sizeof(float) : 0;
   }
 
-  __device__ __forceinline__ void copy(const Tile& tile, int first_part, float* to, Barrier& full) const {
+  __device__ __forceinline__ void copy(const TensorMaps& maps, const Tile& tile, int first_part, float* to,
+                                       Barrier& full) const {
     if (__builtin_expect(way_ == Way::kTma, 1)) {
       if (cute::elect_one_sync()) {
-        load_box(args_.a_scales_map, full, kKeepInL2, to, tile.row, first_part, token_batch(args_, tile));
+        load_box(maps.a_scales, full, kKeepInL2, to, tile.row, first_part, token_batch(args_, tile));
       }
       return;
     }
@@ -196,16 +197,17 @@ __device__ __forceinline__ void wait_for_tokens(const Arguments& args, const Til
 
 // The warps take chunks in turn. Chunks are freed in order, so neither can mistake a phase.
 template <class T>
-__device__ __forceinline__ void load_scales(const Arguments& args, const ClusterRole& role, int warp) {
+__device__ __forceinline__ void load_scales(const Arguments& args, const TensorMaps& maps,
+                                            const ClusterRole& role, int warp) {
   using WeightCarrier = ScaleCarrier<T::kWeightScaleSlots, T::kChunkBlocks * T::kParts>;
   const Shared<T> shared{args.layout};
   const GemmParams& params = args.params;
   Control& control = control_block();
-  if (args.has_cluster) cute::cluster_arrive_relaxed();
+  arrive_in_cluster(args);
   Tile tile = first_tile(args, role);
   bool met = false, in_cluster = !args.has_cluster;
   const auto meet = [&] {
-    if (!met) meet_set_up_warps(warp);
+    if (!met) warp == 0 ? meet_set_up_warps<kFirstScaleWarp>() : meet_set_up_warps<kSecondScaleWarp>();
     met = true;
   };
   // After the first chunk, and before any wait for another warp: racecheck holds them all until this.
@@ -214,7 +216,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
     in_cluster = true;
   };
   Cursor chunk, slot;
-  int stale_slots = kChunkSlots;
+  int stale_slots = kChunkSlots, until_trigger = args.trigger_chunk;
   for (bool my_turn = warp == 0, first = args.has_first_wave;; slot.advance(kTileSlots), first = false) {
     if (!first) {
       meet(), join_cluster();
@@ -252,6 +254,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
         } else {
           wait_for_previous_kernel();
         }
+        if (until_trigger == 0) let_next_kernel_start();
         if (args.groups.last > 0 || stale_slots > 0) {
           if constexpr (!WeightCarrier::kAimsAhead) aim_weights();
           weights.load(params.w_scales.element);
@@ -259,7 +262,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
             few.load(params.a_scales.element), few.store(params.a_scales.element, false, to_tokens);
           } else if constexpr (!T::kQuantizes) {
             const bool in_first_lap = first && stale_slots > 0 && tokens.bytes_in_flight() > 0;
-            if (!in_first_lap) tokens.copy(tile, block * T::kParts, to_tokens, full);
+            if (!in_first_lap) tokens.copy(maps, tile, block * T::kParts, to_tokens, full);
           }
           weights.store(params.w_scales.element, args.scales_columns, to_weights);
         }
@@ -267,7 +270,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Cluster
         if (lane_index() == 0) full.arrive_and_expect_tx(tokens.bytes_in_flight());
       }
       join_cluster();
-      my_turn = !my_turn, stale_slots = max(stale_slots - 1, 0);
+      my_turn = !my_turn, stale_slots = max(stale_slots - 1, 0), --until_trigger;
       chunk.advance(kChunkSlots);
     }
     meet();

@@ -8,7 +8,7 @@
 namespace fp8blk::sm90 {
 
 // Makes warpgroups with one buffer start their wgmmas in turn. Left alone they share the tensor cores, finish
-// together, and leave them idle while both promote.
+// together, and leave them idle while both promote. The largest tiles measure faster without.
 template <class T>
 class Turns {
  public:
@@ -24,14 +24,9 @@ class Turns {
   __device__ __forceinline__ void pass() const {
     if constexpr (kNeeded) asm volatile("bar.arrive %0, 256;" ::"r"(next_) : "memory");
   }
-  // For slabs with no live rows.
-  __device__ __forceinline__ void skip(int turns) const {
-#pragma unroll
-    for (int i = 0; i < turns; ++i) wait(), pass();
-  }
 
  private:
-  static constexpr bool kNeeded = T::kMathGroups > 1 && T::kBuffers == 1;
+  static constexpr bool kNeeded = T::kMathGroups > 1 && T::kBuffers == 1 && T::kSlabs == 1 && !T::kPaired;
   static constexpr int kFirstBarrier = 2;  // after __syncthreads' and sync_math_warps'
   const int own_, next_;
 };
@@ -58,7 +53,7 @@ class Mainloop {
       for (int block = 0; block < blocks; ++block) {
         if (block > 0 && block % T::kChunkBlocks == 0) operands_.release_chunk(), operands_.acquire_chunk();
         const uint32_t stage = operands_.acquire();
-        turns_.skip(T::kSlabs);
+        turns_.wait(), turns_.pass();
         operands_.release(stage);
       }
     }
@@ -111,7 +106,6 @@ class Mainloop {
     const auto start = [&]<int kStep>(Constant<kStep>) {
       issue(partials[kStep % kBuffers], operands_.codes(stage), kStep % kLiveSlabs,
             kStep % kPerBlock / kLiveSlabs);
-      turns_.skip(T::kSlabs - kLiveSlabs);
     };
     const auto await = [&]<int kStep>(Constant<kStep>) {
       cute::warpgroup_wait<0>();

@@ -9,7 +9,7 @@ namespace fp8blk::sm90 {
 // The scales of a thread's share of one partial sum.
 template <class T>
 struct PartialScales {
-  static constexpr int kRows = T::kSwapped && T::kWeightsPerScale > 1 ? 1 : 2;
+  static constexpr int kRows = T::kSwapped && T::kWeightsPerScale >= 16 ? 1 : 2;
   float rows[kRows];
   float columns[T::kSwapped ? 2 * T::kFragments : T::kWeightScales];
 
@@ -18,16 +18,16 @@ struct PartialScales {
     return T::kSwapped ? lane_index() % 4 * 2 : T::mma_row(warp, 0) + lane_index() / 4;
   }
   static __device__ __forceinline__ int first_weight(int warp) {
-    return !T::kSwapped ? T::half_of(warp) * T::kWeightScaleSlots / 2
-           : kRows == 1 ? warp / 4
-                        : warp * 16 + lane_index() / 4;
+    return !T::kSwapped
+               ? T::half_of(warp) * T::kWeightScaleSlots / 2
+               : unsigned(warp * 16 + (T::kWeightsPerScale < 8 ? lane_index() / 4 : 0)) / T::kWeightsPerScale;
   }
 
   __device__ __forceinline__ void load(const float* tokens, const float* weights, int slab) {
     const float* own =
         T::kSwapped ? weights + T::mma_row(0, slab) / T::kWeightsPerScale : tokens + T::mma_row(0, slab);
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) rows[i] = own[8 * i];
+    for (int i = 0; i < kRows; ++i) rows[i] = own[8 * i / (T::kSwapped ? T::kWeightsPerScale : 1)];
     if constexpr (T::kSwapped) {
 #pragma unroll
       for (int f = 0; f < T::kFragments; ++f) {
@@ -55,7 +55,7 @@ template <class T>
 class Factors {
   using Scales = PartialScales<T>;
   static constexpr int kColumns = sizeof(Scales::columns) / sizeof(float);
-  static constexpr bool kAhead = !T::kSwapped || Scales::kRows == 1;
+  static constexpr bool kAhead = !T::kSwapped || T::kWeightsPerScale > 1;
 
  public:
   __device__ __forceinline__ explicit Factors(const Scales& scales) : scales_(scales) {

@@ -54,7 +54,8 @@ __device__ __forceinline__ float quantize_row(const GemmParams& params, char* va
 }
 
 template <class T>
-__device__ __forceinline__ void quantize_for_pair(const Arguments& args, const ClusterRole& role, int stage) {
+__device__ __forceinline__ void quantize_for_pair(const Arguments& args, const TensorMaps& maps,
+                                                  const ClusterRole& role, int stage) {
   static_assert(shared_layout(T::kVariant, T::kQuantizerWarps + 1, 1, true).total > kWholeSmBytes,
                 "every stage needs a warp");
   const Shared<T> shared{args.layout};
@@ -74,7 +75,7 @@ __device__ __forceinline__ void quantize_for_pair(const Arguments& args, const C
     const auto load = [&](int next) {
       __syncwarp();
       if (next >= blocks || !cute::elect_one_sync()) return;
-      const Box box = token_box(args, tile.row + role.rank * 32);
+      const Box box = token_box(args, maps, tile.row + role.rank * 32);
       arrived.arrive_and_expect_tx(box.bytes);
 #pragma unroll 1  // or ptxas would put these loads off until the codes are made
       for (int half = 0; half < 2; ++half)

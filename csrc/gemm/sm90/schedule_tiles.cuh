@@ -38,21 +38,24 @@ class BatchIndex {
 };
 
 template <class T>
-__device__ __forceinline__ void schedule_tiles(const Arguments& args, const ClusterRole& role) {
+__device__ __forceinline__ void schedule_tiles(const Arguments& args, const TensorMaps& maps,
+                                               const ClusterRole& role) {
   Control& control = control_block();
   const Tile first = first_tile(args, role);
   if (cute::elect_one_sync()) {
-    cute::prefetch_tma_descriptor(weight_box(args, first.column).map);
-    cute::prefetch_tma_descriptor(token_box(args, first.row).map);
-    if (T::kTokens >= 64 && args.has_a_scales_map) cute::prefetch_tma_descriptor(&args.a_scales_map);
+    cute::prefetch_tma_descriptor(weight_box(args, maps, first.column).map);
+    cute::prefetch_tma_descriptor(token_box(args, maps, first.row).map);
+    if (T::kTokens >= 64 && args.has_a_scales_map) cute::prefetch_tma_descriptor(&maps.a_scales);
   }
   __syncwarp();
   meet_cta<T>(args);
+  WeightPrefetch<T> prefetch(args, role);
   if (args.has_first_wave) {
     if (lane_index() == 0) control.tiles[0] = first;
     warp_arrive(control.tile_full[0]);
+    prefetch.start(first);
   }
-  if (args.has_out_map && cute::elect_one_sync()) cute::prefetch_tma_descriptor(&args.out_map);
+  if (args.has_out_map && cute::elect_one_sync()) cute::prefetch_tma_descriptor(&maps.out);
   __syncwarp();
   meet_cluster(args);
   if (args.params.shape.routing != Routing::kDense && !args.params.rows_are_settled)
@@ -65,7 +68,8 @@ __device__ __forceinline__ void schedule_tiles(const Arguments& args, const Clus
 #pragma unroll 1
   for (bool more = true; more || (stores && stored < found);) {
     if (!T::kGated && stores && (!more || found - stored == kTileSlots)) {
-      store_staged_tile<T>(args, Tile(control.tiles[stored % kTileSlots]), stored % 2);
+      store_staged_tile<T>(args, maps, Tile(control.tiles[stored % kTileSlots]), stored % 2,
+                           !more && stored + 1 == found);
       ++stored;
       continue;
     }
@@ -76,7 +80,7 @@ __device__ __forceinline__ void schedule_tiles(const Arguments& args, const Clus
     warp_arrive(control.tile_full[slot.index]);
     more = tile.exists();
     // Once, when the other warps have all the tiles that they can take.
-    if (more ? found == kTileSlots - 1 : found < kTileSlots) prefetch_weights<T>(args, role, found + more);
+    if (more ? found == kTileSlots - 1 : found < kTileSlots) prefetch.run(found + more);
     found += more;
   }
 }

@@ -19,8 +19,7 @@ struct Control {
   Barrier tokens_full[kMaxStages];
   Barrier tile_free[kTileSlots], chunk_free[kChunkSlots];
   Barrier staging_full, inboxes_ready, inbox_full;
-  volatile uint32_t
-      sinks[5];  // for the warps that set up, and the scheduler: keeps a load whose value nobody needs
+  volatile uint32_t sink;  // keeps a load whose value nobody needs
 };
 static_assert(offsetof(Control, tokens_full) - offsetof(Control, tile_full) == kMaxStages * sizeof(Barrier));
 static_assert(sizeof(Control) <= kControlBytes);
@@ -52,9 +51,9 @@ struct Shared {
     return reinterpret_cast<float*>(stages() + layout.made_scales) + stage * T::kTokens;
   }
   __device__ __forceinline__ float* bias(int slot) const {
-    return reinterpret_cast<float*>(stages() + layout.columns) + slot * 2 * T::kWeights;
+    return reinterpret_cast<float*>(stages() + layout.columns) + slot * 2 * T::kSlabWeights;
   }
-  __device__ __forceinline__ float* column_scales(int slot) const { return bias(slot) + T::kWeights; }
+  __device__ __forceinline__ float* column_scales(int slot) const { return bias(slot) + T::kSlabWeights; }
   __device__ __forceinline__ char* staging() const { return stages() + layout.staging; }
 };
 
@@ -97,32 +96,35 @@ __device__ __forceinline__ Tile first_tile(const Arguments& args, const ClusterR
   return tile;
 }
 
-// Every warp but the scale warps calls both, once. After the first it may use this CTA's barriers; after the
-// second, its peers'.
-template <class T>
-__device__ __forceinline__ void meet_cta(const Arguments& args) {
-  asm volatile("bar.sync 0, %0;" ::"n"(T::kThreads - 64) : "memory");
+// Each warp meets the math warps that set the barriers up, once. After that it may use this CTA's barriers.
+// The TMA warp must wait for nobody else, and the scale warps have much to work out first, so each of these
+// three meets them alone.
+constexpr int kSetUpWarps = 4;
+enum LoneWarp { kTmaWarp = 4, kFirstScaleWarp, kSecondScaleWarp };  // the barrier that it takes
+
+__device__ __forceinline__ void release_lone_warps() {
+#pragma unroll
+  for (int barrier = kTmaWarp; barrier <= kSecondScaleWarp; ++barrier)
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(32 * (kSetUpWarps + 1)) : "memory");
+}
+template <LoneWarp kWarp>
+__device__ __forceinline__ void meet_set_up_warps() {
+  asm volatile("bar.sync %0, %1;" ::"n"(int{kWarp}), "n"(32 * (kSetUpWarps + 1)) : "memory");
+}
+
+// After both, a warp may use its peers' barriers too.
+__device__ __forceinline__ void arrive_in_cluster(const Arguments& args) {
   if (args.has_cluster) cute::cluster_arrive_relaxed();
 }
 __device__ __forceinline__ void meet_cluster(const Arguments& args) {
   if (args.has_cluster) cute::cluster_wait();
 }
 
-// The scale warps have much to work out before they need a barrier, so each meets the warps that set those up
-// only then.
-constexpr int kScaleWarpBarrier = 4, kSetUpWarps = 4;
-__device__ __forceinline__ void release_scale_warps() {
-  for (int warp = 0; warp < 2; ++warp)
-    asm volatile("bar.arrive %0, %1;" ::"r"(kScaleWarpBarrier + warp), "n"(32 * (kSetUpWarps + 1))
-                 : "memory");
-}
-__device__ __forceinline__ void meet_set_up_warps(int scale_warp) {
-  constexpr int kThreads = 32 * (kSetUpWarps + 1);
-  if (scale_warp == 0) {
-    asm volatile("bar.sync %0, %1;" ::"n"(kScaleWarpBarrier), "n"(kThreads) : "memory");
-  } else {
-    asm volatile("bar.sync %0, %1;" ::"n"(kScaleWarpBarrier + 1), "n"(kThreads) : "memory");
-  }
+// For all the other warps.
+template <class T>
+__device__ __forceinline__ void meet_cta(const Arguments& args) {
+  asm volatile("bar.sync 0, %0;" ::"n"(T::kThreads - 3 * 32) : "memory");
+  arrive_in_cluster(args);
 }
 
 // The streaming quantizer has done this waiting before it let this kernel start.

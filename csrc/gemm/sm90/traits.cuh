@@ -12,6 +12,7 @@ struct Traits {
   static constexpr Variant kVariant = kVariants[kIndex];
   static constexpr int kTokens = kVariant.tokens;
   static constexpr int kWeights = kVariant.weights;
+  static constexpr int kSlabWeights = kVariant.slab_weights();
   static constexpr bool kSwapped = kVariant.swapped();
   static constexpr bool kQuantizes = kVariant.quantizes();
   static constexpr bool kGated = kVariant.gated();
@@ -31,8 +32,8 @@ struct Traits {
 
   static constexpr int kMmaColumns = kVariant.mma_columns();
   static constexpr int kSlabs =
-      kTokens * kWeights / (kSlabRows * kMmaColumns) / kMathGroups;  // for each warpgroup
-  static constexpr int kFragments = kMmaColumns / 8;                 // in a warp's share of a slab
+      kTokens * kSlabWeights / (kSlabRows * kMmaColumns) / kMathGroups;  // for each warpgroup
+  static constexpr int kFragments = kMmaColumns / 8;                     // in a warp's share of a slab
 
   static constexpr int kWeightsPerScale = kVariant.weights_per_scale();
   static constexpr int kWeightScales = kVariant.weight_scales();
@@ -45,8 +46,9 @@ struct Traits {
   static constexpr int kTokensAt = kPaired ? kVariant.staging_bytes() : 0;
   static constexpr int kWeightsAt = kPaired ? 0 : kVariant.token_bytes();
 
-  static_assert(kSlabs * kSlabRows * kMathGroups * kMmaColumns == kTokens * kWeights &&
+  static_assert(kSlabs * kSlabRows * kMathGroups * kMmaColumns == kTokens * kSlabWeights &&
                 kMmaColumns % 16 == 0);
+  static_assert(kCodeBytes % 1024 == 0);  // the swizzle's period
   static_assert(!kPaired || (kTokens == kSlabRows && kMathGroups == 2));
   static_assert(kLaunchRegisters % 8 == 0 && kLaunchRegisters * kVariant.threads() <= 65536);
 

@@ -51,10 +51,13 @@ def test_equals_quantize_then_gemm(device, dtype, scale_format):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n", "k"), [(576, 7168), (7168, 2048), (24576, 1536), (1024, 16384), (4096, 192)])
+@pytest.mark.parametrize(
+    ("n", "k"),
+    [(576, 7168), (7168, 2048), (24576, 1536), (1024, 16384), (4096, 192), (2048, 192), (512, 256)],
+)
 def test_equals_quantize_then_gemm_on_model_shapes(n, k):
     w = weight(n, k, "cuda")
-    for m in (1, 2, 4, 8, 9, 16, 17, 32, 64, 128, 512, 2051):
+    for m in (1, 2, 4, 8, 9, 16, 17, 32, 33, 64, 100, 128, 512, 2051):
         assert_is_quantize_then_gemm(torch.randn(m, k, device="cuda").bfloat16(), w)
 
 

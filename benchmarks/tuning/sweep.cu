@@ -92,24 +92,20 @@ __global__ void scan_result(GemmParams p, TileScheduler scheduler, Verdict* verd
   if (threadIdx.x % 32 == 0) atomicAdd(&verdict->unwritten, unwritten), atomicAdd(&verdict->hash, hash);
 }
 
-// Stands between two GEMMs as a kernel of another library would: it starts nothing early.
-__global__ void bystander() {}
-
 struct Case {
   GemmShape shape;
-  int quantize;    // time `linear` rather than `gemm`
-  int bystanders;  // put a kernel between the calls
+  int quantize;  // time `linear` rather than `gemm`
   sm90::Plan plan;
 };
 
 std::istream& operator>>(std::istream& in, Case& c) {
-  int routing;
+  int routing, num_sms;  // the plan keeps to the latter
   GemmShape& s = c.shape;
   sm90::Plan& p = c.plan;
-  in >> routing >> s.batches >> s.m >> s.n >> s.k >> s.block_n >> s.block_k >> c.quantize >> c.bystanders >>
+  in >> routing >> s.batches >> s.m >> s.n >> s.k >> s.block_n >> s.block_k >> c.quantize >> num_sms >>
       p.variant >> p.splits >> p.cluster_rows >> p.cluster_columns >> p.band >> p.stages >> p.clusters >>
       p.single_tile >> p.prefetch_blocks >> p.prefetch_rows >> p.prefetch_depth >> p.stream_weights >>
-      p.quantizer_sms >> p.quantizer_starts_wide;
+      p.quantizer_sms >> p.quantizer_starts_wide >> p.quantizers_share_blocks;
   s.routing = Routing(routing);
   return in;
 }
@@ -215,7 +211,6 @@ class Bench {
   }
 
   void run(const Case& c, GemmParams p, bool last) const {
-    if (c.bystanders) bystander<<<1, 32, 0, stream_>>>();
     if (sm90::kVariants[c.plan.variant].quantizes()) {
       p.a = tokens(p.shape, last), p.a_scales = {};
     } else if (c.plan.quantizer_sms > 0) {

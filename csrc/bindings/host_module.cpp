@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "gemm/cost_correction.h"
 #include "gemm/cost_model.h"
 #include "gemm/first_wave.h"
 #include "gemm/widened_plan.h"
@@ -97,6 +98,7 @@ PYBIND11_MODULE(fp8blk_host, module) {
       .def_readonly("stream_weights", &Plan::stream_weights)
       .def_readonly("quantizer_sms", &Plan::quantizer_sms)
       .def_readonly("quantizer_starts_wide", &Plan::quantizer_starts_wide)
+      .def_readonly("quantizers_share_blocks", &Plan::quantizers_share_blocks)
       .def("__repr__", describe)
       .def_property_readonly("shared_bytes", [](const Plan& plan) { return plan.layout().total; });
 
@@ -119,6 +121,10 @@ PYBIND11_MODULE(fp8blk_host, module) {
       .def("choose", [](const PlanRequest& request) { return choose_plan(request, kH100Capacity); })
       .def("estimate", [](const PlanRequest& request,
                           const Plan& plan) { return estimate_microseconds(request, plan, kH100Capacity); })
+      .def("traits",
+           [](const PlanRequest& request, const Plan& plan) {
+             return traits_of(request, plan, {request, plan, kH100Capacity});
+           })
       .def("gains_from_gate",
            [](PlanRequest request) {
              const Plan plain = choose_plan(request, kH100Capacity);
@@ -146,14 +152,15 @@ PYBIND11_MODULE(fp8blk_host, module) {
       });
 
   // For fitting: the constants as a flat list, and many estimates in one call.
-  module.attr("correction_count") = kTraits * kRegimes;
+  module.attr("hidden_units") = kHiddenUnits, module.attr("largest_exponent") = kLargestExponent;
   module.attr("cost_constants") = std::bit_cast<Constants>(kCostConstants);
-  module.def("estimator", [](std::vector<std::pair<PlanRequest, Plan>> cases) {
+  module.def("formula", [](std::vector<std::pair<PlanRequest, Plan>> cases) {
     return py::cpp_function([cases = std::move(cases)](const Constants& flat) {
       const auto constants = std::bit_cast<CostConstants>(flat);
       std::vector<double> estimates;
       for (const auto& [request, plan] : cases)
-        estimates.push_back(estimate_microseconds(request, plan, kH100Capacity, constants));
+        estimates.push_back(
+            formula_microseconds(request.shape, plan, {request, plan, kH100Capacity}, constants));
       return estimates;
     });
   });

@@ -1,11 +1,9 @@
 // How long a plan takes on an H100, close enough to choose among plans. Plain C++.
 #pragma once
 
-#include "gemm/plan.h"
+#include "gemm/workload.h"
 
 namespace fp8blk::sm90 {
-
-constexpr int kTraits = 24, kRegimes = 4;  // see correction() in cost_model.cpp
 
 // Times are in microseconds and rates in megabytes a microsecond. benchmarks/tuning fits them all.
 struct CostConstants {
@@ -13,19 +11,17 @@ struct CostConstants {
   double tile[kVariantCount];   // added for each tile
   double dead_slab_saving;      // share of `block` saved by a slab with no rows
   double quantize_pass;         // for four token rows of a K block, in the variants that quantize
+  double quantize_shared;       // for all its rows, if their warps share the block
   double sm_rate, l2_rate, dram_rate;
   double write_weight;              // of a byte written to DRAM against one read
   double l2_latency, dram_latency;  // what the stages have to cover
   double multicast_latency;
   double power_share;  // how far idle SMs speed up busy ones, through the power limit
-  double split, split_per_cta, split_per_megabyte;
+  double split, split_per_megabyte;
   double quantizer_launch, quantizer_rate;  // of a quantizer that runs before the GEMM, by its values
   double streaming_start, streaming_lag, streaming_drag, wide_start_rate;  // of one that runs beside it
   // A CTA that leaves room for the next kernel's hides that one's start, and [1] applies.
   double chain_start[2], stream_start[2];
-  double crowding;  // slowdown for the chance that two such CTAs of one kernel share an SM
-  double cluster_start;
-  double corrections[kTraits * kRegimes];
   double block_sharpness, total_sharpness;  // of the maxima over bottlenecks
 };
 
@@ -34,7 +30,10 @@ extern const CostConstants kCostConstants;
 // Of a launch that quantizes as many 16-bit values.
 double quantizer_microseconds(double values, const CostConstants& constants = kCostConstants);
 
-double estimate_microseconds(const PlanRequest& request, const Plan& plan, const Capacity& capacity,
-                             const CostConstants& constants = kCostConstants);
+// Without the correction.
+double formula_microseconds(const GemmShape& shape, const Plan& plan, const Workload& work,
+                            const CostConstants& constants);
+
+double estimate_microseconds(const PlanRequest& request, const Plan& plan, const Capacity& capacity);
 
 }  // namespace fp8blk::sm90

@@ -12,6 +12,7 @@ std::string describe(const Plan& plan) {
   if (variant.swapped()) text << ", operands swapped";
   if (variant.gated()) text << ", gated";
   if (variant.quantizes()) text << (variant.paired() ? ", quantizing in pairs" : ", quantizing inside");
+  if (plan.quantizers_share_blocks) text << " with all warps on each block";
   if (plan.quantizer_sms > 0) text << ", beside a quantizer on " << plan.quantizer_sms << " SMs";
   if (plan.splits > 1) text << ", K split in " << plan.splits;
   if (plan.cluster_size() > plan.splits)

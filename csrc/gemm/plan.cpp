@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kMaxBandRows = 4096, kSquareBandRows = 2048;
 constexpr int kMaxPieces = 1 << 30;
+constexpr int kMaxRowsQuantizedInside = 128, kMaxSharedBlocks = 32;
 
 bool has_unquantized_matrix(const PlanRequest& request) {
   return request.can_quantize && request.shape.batches == 1;
@@ -32,7 +33,7 @@ bool serves(const Variant& variant, const PlanRequest& request) {
   if (variant.paired() &&
       !(request.scale_is_given ? has_unquantized_matrix(request) : has_plain_tokens(request)))
     return false;
-  if (variant.kind == Kind::kQuantizing && (!has_plain_tokens(request) || shape.m > variant.tokens))
+  if (variant.kind == Kind::kQuantizing && (!has_plain_tokens(request) || shape.m > kMaxRowsQuantizedInside))
     return false;
   return any_tile || shape.block_n % variant.weights_per_scale() == 0;
 }
@@ -77,6 +78,10 @@ bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, 
   plan.clusters = std::min<int64_t>(units, cluster_limit(request, capacity, plan.cluster_size()));
   plan.single_tile = shape.routing == Routing::kDense && units == plan.clusters;
   if (plan.clusters == 0 || (plan.splits > 1 && !plan.single_tile)) return false;
+  // Each CTA quantizes its tokens for itself, which on several rows of tiles pays only in a small product.
+  if (variant.kind == Kind::kQuantizing && shape.m > variant.tokens &&
+      (!plan.single_tile || plan.cluster_rows > 1))
+    return false;
 
   // Where DRAM sets the pace a few SMs may idle, so that the others all end together.
   if (shape.routing == Routing::kDense && shape.m <= variant.tokens) {
@@ -134,14 +139,20 @@ std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& ca
   const bool may_share_sms =
       shape.routing != Routing::kDense || int64_t{shape.n} * shape.k < 2 * kPrefetchBytes;
   std::vector<Plan> plans;
+  const auto add = [&](Plan plan) {
+    plans.push_back(plan);
+    plan.quantizers_share_blocks = kVariants[plan.variant].kind == Kind::kQuantizing && shape.m > 4 &&
+                                   shape.k_blocks() <= kMaxSharedBlocks * plan.splits;
+    if (plan.quantizers_share_blocks) plans.push_back(plan);
+  };
   const auto consider = [&](Plan plan) {
     if (complete(plan, request, capacity, kWholeSmBytes)) {
-      plans.push_back(plan);
+      add(plan);
       add_streaming(plans, plan, request, capacity);
     }
     if (may_share_sms && kVariants[plan.variant].can_share_sm() &&
         complete(plan, request, capacity, kHalfSmBytes))
-      plans.push_back(plan);
+      add(plan);
   };
   for (int index = 0; index < kVariantCount; ++index) {
     const Variant& variant = kVariants[index];
@@ -175,8 +186,9 @@ Plan choose_plan(const PlanRequest& request, const Capacity& capacity) {
       return plan.splits != splits;
     });
   }
-  return *std::ranges::min_element(
-      plans, {}, [&](const Plan& plan) { return estimate_microseconds(request, plan, capacity); });
+  std::vector<double> times;
+  for (const Plan& plan : plans) times.push_back(estimate_microseconds(request, plan, capacity));
+  return plans[std::ranges::min_element(times) - times.begin()];
 }
 
 bool gains_from_gate(PlanRequest request, const Plan& gated, const Plan& plain, const Capacity& capacity) {

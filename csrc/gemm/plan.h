@@ -28,6 +28,9 @@ struct Plan {
   int quantizer_sms = 0;        // unless 0, the streaming quantizer runs on these beside the first tiles
   // It makes its first pieces on all SMs, while the GEMM could not start.
   bool quantizer_starts_wide = false;
+  // The quantizer warps of a kQuantizing variant take four rows of each K block, and not a block each. The
+  // first is then ready sooner, and a long run of them later.
+  bool quantizers_share_blocks = false;
 
   constexpr int cluster_size() const { return splits * cluster_rows * cluster_columns; }
   constexpr SharedLayout layout() const {

@@ -138,13 +138,19 @@ def test_kernels_quantize_only_what_they_can(plans):
         assert case.can_quantize and case.batches == 1, (case.arguments, plan)
         finds_scales = case.block_size[1] == 128 and not case.scale_is_given
         if variant.swapped:
-            assert finds_scales and case.m <= variant.tokens, (case.arguments, plan)
+            assert finds_scales and plan.cluster_rows == plan.cluster_columns == 1, (case.arguments, plan)
         else:
             assert finds_scales or case.scale_is_given, (case.arguments, plan)
             assert cluster_size(plan) == plan.cluster_columns == 2 and plan.stages <= 4, (
                 case.arguments,
                 plan,
             )
+
+
+def test_only_swapped_quantizing_variants_share_blocks(plans):
+    """In any other, a stage would wait for arrivals that never come."""
+    sharing = [variant for _, plan, variant in plans if plan.quantizers_share_blocks]
+    assert sharing and all(variant.quantizes and variant.swapped for variant in sharing)
 
 
 def test_linear_splits_as_gemm_does(cases):

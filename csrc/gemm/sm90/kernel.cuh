@@ -12,7 +12,7 @@
 //   tile slot     tile_full: the scheduler             tile_free: every other warp
 //   its columns   columns_full: the second scale warp  tile_free
 //   stage         stage_full: TMA's bytes, and its     stage_free: the math warps of every CTA that shares
-//                 quantizer warp if there are any      operands with this one
+//                 quantizer warps if there are any     operands with this one
 //   its tokens    tokens_full: TMA's bytes             stage_free (only where they are yet to be quantized)
 //   chunk         chunk_full: a scale warp, and TMA    chunk_free: the math warps
 //   staged tile   staging_full: the math warps         staging_free: the scheduler, once TMA has read it
@@ -49,7 +49,9 @@ __device__ __forceinline__ void set_up_barriers(const Arguments& args, int warp)
   if (cute::elect_one_sync()) {
     if (warp < 3) {
       const int readers = T::kMathWarps * args.plan.cluster_rows * args.plan.cluster_columns;
-      init<kMaxStages>(control.stage_full + warp * kMaxStages, warp == 0   ? 1 + T::kQuantizes
+      const int quantizers =
+          T::kQuantizes && args.plan.quantizers_share_blocks ? T::kQuantizerWarps : T::kQuantizes;
+      init<kMaxStages>(control.stage_full + warp * kMaxStages, warp == 0   ? 1 + quantizers
                                                                : warp == 1 ? readers
                                                                            : 1);
     } else {

@@ -112,7 +112,12 @@ __device__ __forceinline__ void meet_set_up_warps() {
   asm volatile("bar.sync %0, %1;" ::"n"(int{kWarp}), "n"(32 * (kSetUpWarps + 1)) : "memory");
 }
 
-// After both, a warp may use its peers' barriers too.
+__device__ __forceinline__ void sync_quantizer_warps() {
+  __syncwarp();
+  asm volatile("bar.sync %0, 128;" ::"n"(kSecondScaleWarp + 1) : "memory");
+}
+
+// Once a warp has called both, it may use its peers' barriers too.
 __device__ __forceinline__ void arrive_in_cluster(const Arguments& args) {
   if (args.has_cluster) cute::cluster_arrive_relaxed();
 }
@@ -120,7 +125,7 @@ __device__ __forceinline__ void meet_cluster(const Arguments& args) {
   if (args.has_cluster) cute::cluster_wait();
 }
 
-// For all the other warps.
+// For all but the lone warps.
 template <class T>
 __device__ __forceinline__ void meet_cta(const Arguments& args) {
   asm volatile("bar.sync 0, %0;" ::"n"(T::kThreads - 3 * 32) : "memory");

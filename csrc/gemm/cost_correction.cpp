@@ -1,0 +1,65 @@
+#include "gemm/cost_correction.h"
+
+namespace fp8blk::sm90 {
+namespace {
+
+// Rises from 0 towards 1, and is half way at `middle`.
+double degree(double value, double middle) { return value / (value + middle); }
+
+template <class... Values>
+Traits as_traits(Values... values) {
+  static_assert(sizeof...(values) == kTraits);
+  return {float(values)...};
+}
+
+}  // namespace
+
+Traits traits_of(const PlanRequest& request, const Plan& plan, const Workload& work) {
+  const GemmShape& shape = request.shape;
+  const Variant& variant = kVariants[swept_variant(plan)];
+  const double stages = plan.stages - kVariants[plan.variant].gated();  // a gated tile has room for one more
+  const double values = work.rows * shape.k / kMegabyte, results = work.rows * shape.n / kMegabyte;
+  // In rough microseconds.
+  const double stream = (work.weight_megabytes + values + results) / 2.8,
+               arithmetic = request.expected_m * work.weight_megabytes / 700;
+  const double unit_rows = kVariants[plan.variant].tokens * plan.cluster_rows;
+  const double weights_in_flight = work.ctas * stages * variant.weights * kBlockK / kMegabyte;
+  return as_traits(
+      // The problem.
+      degree(stream, arithmetic), degree(stream + arithmetic, 3), degree(stream + arithmetic, 20),
+      degree(request.expected_m, 8), degree(request.expected_m, 128), degree(shape.n, 2048),
+      degree(work.weight_megabytes, 20), degree(results, 4), shape.routing != Routing::kDense,
+      shape.block_n < kSlabRows,
+      // The tile.
+      variant.tokens / 256.0, degree(variant.weights, 64), variant.swapped(), variant.math_groups > 1,
+      std::min(request.expected_m / (work.units_down * unit_rows), 1.0), degree(work.blocks, 4),
+      degree(work.blocks, 24), 3 / stages, std::min(stages / work.blocks, 1.0), degree(weights_in_flight, 4),
+      // The clusters.
+      plan.splits > 1, plan.splits / double{kMaxCluster}, std::has_single_bit(unsigned(plan.splits)),
+      plan.cluster_rows > 1, plan.cluster_columns > 1,
+      // The SMs. With few to spare, the last CTA starts late.
+      plan.shares_sms(), work.ctas / work.sms, 2 * work.ctas <= work.sms,
+      std::max(1 - (work.sms - work.ctas) / 8, 0.0), 1 / work.units_down, 1 / work.whole_waves,
+      work.exact_waves / work.whole_waves,
+      std::pow(work.exact_waves / work.whole_waves, 8) / work.whole_waves, plan.band == 1,
+      // The quantizer.
+      work.quantizer_first, request.can_quantize * degree(values, 0.25),
+      request.can_quantize * degree(values, 4), variant.kind == Kind::kQuantizing,
+      plan.quantizers_share_blocks, plan.quantizer_sms > 0, plan.quantizer_sms / work.sms,
+      plan.quantizer_starts_wide);
+}
+
+double correction(const Traits& traits, const Plan& plan) {
+  const CorrectionWeights& weights = kCorrectionWeights;
+  std::array units = std::to_array(weights.of_variant[swept_variant(plan)]);
+  for (int trait = 0; trait < kTraits; ++trait) {
+    for (int unit = 0; unit < kHiddenUnits; ++unit)
+      units[unit] += traits[trait] * weights.of_trait[trait][unit];
+  }
+  float sum = 0;
+  for (int unit = 0; unit < kHiddenUnits; ++unit)
+    sum += weights.of_unit[unit] * units[unit] / (1 + std::exp(-units[unit]));
+  return std::exp(kLargestExponent * std::tanh(sum));
+}
+
+}  // namespace fp8blk::sm90

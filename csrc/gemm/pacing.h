@@ -23,7 +23,7 @@ inline StorePace store_pace(const GemmShape& shape, const Plan& plan) {
 // The chunk of scales, counted over a CTA's tiles, at which it lets the next kernel start. Behind a long
 // stream of weights that kernel gains nothing from starting sooner than this much before the end, and
 // measures slower.
-constexpr int64_t kLeadBytes = 50 << 20;
+constexpr int64_t kLeadBytes = 64 << 20;
 
 inline int trigger_chunk(const GemmShape& shape, const Plan& plan) {
   const Variant& variant = kVariants[plan.variant];

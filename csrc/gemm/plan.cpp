@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kMaxBandRows = 4096, kSquareBandRows = 2048;
 constexpr int kMaxPieces = 1 << 30;
+constexpr int kShortestTile = 40;  // in weights
+constexpr int64_t kLongPrefetchBytes = 28 << 20;
 constexpr int kMaxRowsQuantizedInside = 128, kMaxSharedBlocks = 32;
 
 bool has_unquantized_matrix(const PlanRequest& request) {
@@ -18,6 +20,11 @@ bool has_unquantized_matrix(const PlanRequest& request) {
 // Whether the quantizing variants and the streaming quantizer can make the tokens.
 bool has_plain_tokens(const PlanRequest& request) {
   return has_unquantized_matrix(request) && !request.scale_is_given && request.shape.block_k == kBlockK;
+}
+
+// Dense weights of which L2 can take only the start while the kernel before runs.
+bool is_long_stream(const GemmShape& shape) {
+  return shape.routing == Routing::kDense && int64_t{shape.n} * shape.k >= 2 * kPrefetchBytes;
 }
 
 bool serves(const Variant& variant, const PlanRequest& request) {
@@ -54,17 +61,18 @@ int cluster_limit(const PlanRequest& request, const Capacity& capacity, int clus
 void plan_prefetch(Plan& plan, const PlanRequest& request, const Capacity& capacity) {
   const GemmShape& shape = request.shape;
   const int tile_rows = kVariants[plan.variant].weights, ctas = plan.clusters * plan.cluster_size();
-  // Rows that are all in L2 would leave DRAM idle while they are read. With half of them it is busy
+  // Rows that are all in L2 would leave DRAM idle while they are read. With only some of them it is busy
   // throughout.
-  const bool half = shape.routing == Routing::kDense && shape.m <= kSlabRows &&
+  const bool some = shape.routing == Routing::kDense && shape.m <= kSlabRows &&
                     int64_t{shape.n} * shape.k > kPrefetchBytes / 2;
-  plan.prefetch_rows = half ? tile_rows / 2 : tile_rows;
+  const bool far = is_long_stream(shape) && kVariants[plan.variant].is_short();
+  plan.prefetch_rows = far ? tile_rows * 3 / 4 : some ? tile_rows / 2 : tile_rows;
   const int64_t readers =
       std::min<int64_t>(ceil_div(shape.n, tile_rows) * int64_t{request.expected_batches} * plan.splits, ctas);
-  plan.prefetch_blocks = shape.gated ? 0
-                         : plan.stream_weights
-                             ? ceil_div(kPrefetchBytes, readers * plan.prefetch_rows * kBlockK)
-                             : plan.stages;
+  plan.prefetch_blocks = shape.gated           ? 0
+                         : plan.stream_weights ? ceil_div(far ? kLongPrefetchBytes : kPrefetchBytes,
+                                                          readers * plan.prefetch_rows * kBlockK)
+                                               : plan.stages;
   // A CTA that starts only as the kernel before it leaves has little time, and disturbs nobody.
   const bool starts_late = !plan.shares_sms() && 2 * ctas > capacity.clusters[1];
   plan.prefetch_depth = starts_late ? kMaxPrefetchDepth : kMaxPrefetchDepth - 1;
@@ -83,8 +91,8 @@ bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, 
       (!plan.single_tile || plan.cluster_rows > 1))
     return false;
 
-  // Where DRAM sets the pace a few SMs may idle, so that the others all end together.
-  if (shape.routing == Routing::kDense && shape.m <= variant.tokens) {
+  // Where DRAM sets the pace a few SMs may idle, so that the others all end together after a few tiles.
+  if (shape.routing == Routing::kDense && shape.m <= variant.tokens && units <= 8 * plan.clusters) {
     const int even = ceil_div(units, ceil_div(units, plan.clusters));
     if (16 * even >= 15 * plan.clusters) plan.clusters = even;
   }
@@ -129,6 +137,14 @@ void add_streaming(std::vector<Plan>& plans, Plan plan, const PlanRequest& reque
   }
 }
 
+// In a decoder layer a long stream is fastest on the shortest tiles, if they keep nearly all SMs busy to its
+// end. The sweep cannot see that: it repeats one product, whose SMs that end early start on the next.
+bool is_best_in_a_layer(const Plan& plan, const GemmShape& shape, const Capacity& capacity) {
+  if (!is_long_stream(shape) || shape.batches > 1 || plan.cluster_size() > 1) return false;
+  const int64_t busiest = ceil_div(plan.units_across(shape), plan.clusters) * int64_t{kShortestTile};
+  return kVariants[plan.variant].weights == kShortestTile && shape.n >= 0.95 * busiest * capacity.clusters[1];
+}
+
 }  // namespace
 
 std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& capacity) {
@@ -136,8 +152,7 @@ std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& ca
   const bool may_split = shape.routing == Routing::kDense && !shape.gated && !request.batch_invariant;
   // Behind another kernel two half-SM CTAs may land on one SM. On large weights that costs more than an early
   // start saves.
-  const bool may_share_sms =
-      shape.routing != Routing::kDense || int64_t{shape.n} * shape.k < 2 * kPrefetchBytes;
+  const bool may_share_sms = !is_long_stream(shape);
   std::vector<Plan> plans;
   const auto add = [&](Plan plan) {
     plans.push_back(plan);
@@ -173,6 +188,9 @@ std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& ca
     if (two_across) consider({.variant = index, .cluster_columns = 2});
     if (two_down && two_across) consider({.variant = index, .cluster_rows = 2, .cluster_columns = 2});
   }
+  for (const Plan& plan : plans) {
+    if (is_best_in_a_layer(plan, shape, capacity)) return {plan};
+  }
   return plans;
 }
 
@@ -192,6 +210,7 @@ Plan choose_plan(const PlanRequest& request, const Capacity& capacity) {
 }
 
 bool gains_from_gate(PlanRequest request, const Plan& gated, const Plan& plain, const Capacity& capacity) {
+  if (request.shape.m < kLeastGatedRows) return false;
   const double fused = estimate_microseconds(request, gated, capacity);
   request.shape.gated = false;
   return plain.splits == 1 && fused < estimate_microseconds(request, plain, capacity) +

@@ -12,6 +12,7 @@ namespace fp8blk::sm90 {
 
 constexpr int64_t kPrefetchBytes = 20 << 20;  // inside one L2 partition
 constexpr int kMaxPrefetchDepth = 4;
+constexpr int kLeastGatedRows = 96;  // the one gated variant has tiles of 128
 
 struct Plan {
   int variant = 0;

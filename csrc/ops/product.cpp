@@ -103,12 +103,11 @@ bool Product::quantizes(const View& x, bool scale_is_given) {
 }
 
 bool Product::take_gate(Element x) {
-  constexpr int kLeastRows = 96;  // the one gated variant has tiles of 128
   GemmShape& shape = params.shape;
   params.gate.rounded_to = x;
-  const bool possible = call_.architecture() == 90 && bytes_of(x) == 2 && expected_m_ >= kLeastRows &&
-                        shape.block_k == kBlockK && shape.block_n % kBlockK == 0 &&
-                        shape.n % (2 * kBlockK) == 0;
+  const bool possible = call_.architecture() == 90 && bytes_of(x) == 2 &&
+                        expected_m_ >= sm90::kLeastGatedRows && shape.block_k == kBlockK &&
+                        shape.block_n % kBlockK == 0 && shape.n % (2 * kBlockK) == 0;
   if (!possible || shape.routing != Routing::kDense) return shape.gated = possible;
   if (shape.k == 0 || options_.backend == Backend::kCutlass) return false;
   const sm90::Plan plain = plan();

@@ -1,4 +1,4 @@
-// Choosing a plan takes several microseconds, and a model repeats a few shapes.
+// Choosing a plan takes some 100 microseconds, and a model repeats a few shapes.
 #pragma once
 
 #include <vector>

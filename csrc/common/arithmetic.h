@@ -42,7 +42,7 @@ FP8BLK_HOST_DEVICE constexpr T clamped(T value, T low, T high) {
 class Divisor {
  public:
   Divisor() = default;
-  explicit Divisor(uint32_t divisor)
+  FP8BLK_HOST_DEVICE constexpr explicit Divisor(uint32_t divisor)
       : shift_(std::bit_width(divisor - 1)), multiplier_(ceil_div(uint64_t{1} << (31 + shift_), divisor)) {}
 
   FP8BLK_HOST_DEVICE uint32_t divide(uint32_t value) const {

@@ -20,21 +20,24 @@ class FirstWave {
     const TileScheduler scheduler(shape, plan.grid(), {});
     const int divisor = least(plan.band > 1 ? plan.band : plan.units_across(shape), kMaxClusters);
     reciprocal_ = ceil_div(1 << kShift, divisor);
-    const auto origin = [&](int cluster, int rank) {
-      const Tile tile = scheduler.locate_dense(cluster < plan.clusters ? cluster : 0, rank);
+    const auto origin = [&](int cluster) {
+      const Tile tile = scheduler.locate_dense(cluster < plan.clusters ? cluster : 0, 0);
       return Offset{unsigned(tile.row), unsigned(tile.column)};
     };
-    const Offset next = origin(1, 0), wrapped = origin(divisor, 0);
+    const Offset next = origin(1), wrapped = origin(divisor);
     for_cluster_ = next;
     for_quotient_ = {wrapped.row - divisor * next.row, wrapped.column - divisor * next.column};
-    for (int rank = 0; rank < plan.cluster_size(); ++rank)
-      for_rank_[rank] = origin(0, plan.splits > 1 ? 0 : rank);
   }
 
-  FP8BLK_HOST_DEVICE Tile tile(unsigned cluster, int rank) const {
+  FP8BLK_HOST_DEVICE int rows() const { return m_; }
+
+  // `rank` counts among the cluster's tiles.
+  FP8BLK_HOST_DEVICE Tile tile(const TileGrid& grid, unsigned cluster, int rank) const {
     const unsigned quotient = cluster * reciprocal_ >> kShift;
-    return {0, int(for_rank_[rank].row + cluster * for_cluster_.row + quotient * for_quotient_.row), m_,
-            int(for_rank_[rank].column + cluster * for_cluster_.column + quotient * for_quotient_.column)};
+    const int row = cluster * for_cluster_.row + quotient * for_quotient_.row,
+              column = cluster * for_cluster_.column + quotient * for_quotient_.column;
+    return {0, row + grid.rank_down(rank) * grid.tile_rows, m_,
+            column + grid.rank_across(rank) * grid.tile_columns};
   }
 
  private:
@@ -46,7 +49,7 @@ class FirstWave {
 
   int m_;
   unsigned reciprocal_;
-  Offset for_cluster_, for_quotient_, for_rank_[kMaxCluster];
+  Offset for_cluster_, for_quotient_;
 };
 
 }  // namespace fp8blk::sm90

@@ -42,6 +42,9 @@ struct Variant {
   constexpr bool gated() const { return kind == Kind::kGated; }
   constexpr bool paired() const { return kind == Kind::kPaired; }
   constexpr bool quantizes() const { return kind == Kind::kQuantizing || paired(); }
+  constexpr bool has_lean_form() const {
+    return kind == Kind::kWide || kind == Kind::kSwapped || kind == Kind::kQuantizing;
+  }
   constexpr int parts() const { return kind == Kind::kFineGroups ? 4 : 1; }  // promotions in a K block
   // Gate and up, or a half for each warpgroup.
   constexpr int weight_halves() const { return gated() || paired() ? 2 : 1; }

@@ -25,6 +25,10 @@ struct TileGrid {
   int tile_rows, tile_columns;
   int cluster_rows, cluster_columns;  // in tiles
   int band;                           // cluster rows that sweep the weight together, so both stay in L2
+
+  // A cluster's sides are 1 or 2.
+  FP8BLK_HOST_DEVICE int rank_down(int rank) const { return rank & (cluster_rows - 1); }
+  FP8BLK_HOST_DEVICE int rank_across(int rank) const { return rank >> (cluster_rows - 1); }
 };
 
 class TileScheduler {
@@ -86,18 +90,14 @@ class TileScheduler {
     return tile_in(weight, {0, m_}, index - weight * units_down({0, m_}) * units_across_, rank);
   }
 
-  // A cluster's sides are 1 or 2.
-  FP8BLK_HOST_DEVICE int rank_down(int rank) const { return rank & (grid_.cluster_rows - 1); }
-  FP8BLK_HOST_DEVICE int rank_across(int rank) const { return rank >> (grid_.cluster_rows - 1); }
-
  private:
   FP8BLK_HOST_DEVICE Tile tile_in(int weight, RowRange rows, unsigned unit, int rank) const {
     const unsigned band_top = units_in_band_.divide(unit) * grid_.band,
                    within = unit - band_top * units_across_;
     const unsigned height = least<unsigned>(grid_.band, units_down(rows) - band_top);
     const unsigned column = height == unsigned(grid_.band) ? band_.divide(within) : within / height;
-    const int down = (band_top + within - column * height) * grid_.cluster_rows + rank_down(rank);
-    const int across = column * grid_.cluster_columns + rank_across(rank);
+    const int down = (band_top + within - column * height) * grid_.cluster_rows + grid_.rank_down(rank);
+    const int across = column * grid_.cluster_columns + grid_.rank_across(rank);
     return {weight, rows.begin + down * grid_.tile_rows, rows.end, across * grid_.tile_columns};
   }
 

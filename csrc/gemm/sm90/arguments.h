@@ -29,20 +29,21 @@ struct Boxes {
 
 struct Arguments {
   // What the first loads need comes first, in the line of the constant cache that a kernel reads anyway.
-  BlockRange blocks[kMaxCluster];  // for each CTA of a cluster
   FirstWave first_wave;
-  uint64_t weight_hint;  // for L2
-  Boxes a_boxes, w_boxes;
+  Divisor cluster_size;
+  int cluster_blocks;  // of K, that a cluster's CTAs multiply for one tile each
   bool has_first_wave, has_cluster, has_out_map, has_a_scales_map;
   bool has_scale_columns;  // a_scales are fp32 in dense columns: one for each promotion, or a single one
   bool scales_columns, has_columns;  // the second with a bias too
   bool has_one_token_scale;
   bool has_constant_scales;  // one for all tokens, and one for all weights
+  Boxes a_boxes, w_boxes;
   Plan plan;
   SharedLayout layout;
   ScaleGroups groups;
-  Divisor block_n, splits;
+  Divisor block_n;
   GemmParams params;
+  unsigned units;  // with has_first_wave
   TileScheduler scheduler;
   TokenStream stream;
   StorePace store_pace;
@@ -56,11 +57,5 @@ struct TensorMaps {
 };
 
 using Kernel = void (*)(Arguments, TensorMaps);
-
-// The variants are spread over this many source files, which compile in parallel.
-constexpr int kShards = 4;
-
-template <int kShard>
-Kernel kernel_in_shard(int variant);
 
 }  // namespace fp8blk::sm90

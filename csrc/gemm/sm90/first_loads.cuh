@@ -14,6 +14,10 @@ __device__ __forceinline__ void load_box(const CUtensorMap& map, const Barrier& 
 
 constexpr uint64_t kKeepInL2 = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
+__device__ __forceinline__ uint64_t weight_hint(const Arguments& args) {
+  return args.plan.stream_weights ? uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST) : kKeepInL2;
+}
+
 // The box of an operand's codes that starts at a row.
 struct Box {
   const CUtensorMap* map;
@@ -61,11 +65,11 @@ __device__ __forceinline__ void load_first_lap(const Arguments& args, const Tens
       load_box(*box.map, barrier, hint, to, k, box.row);
       return box.bytes;
     };
-    int weight_bytes = load(weights, full, args.weight_hint, shared.weights(stage));
+    int weight_bytes = load(weights, full, weight_hint(args), shared.weights(stage));
     int token_bytes = T::kPaired ? 0 : load(tokens, tokens_full, kKeepInL2, shared.tokens(stage));
     if (T::kHalves || args.plan.cluster_rows > 1) {
       weight_bytes += load(weight_box(args, maps, weight_row<T>(args, tile, T::kWeights / 2)), full,
-                           args.weight_hint, shared.weights(stage) + T::kWeights / 2 * kBlockK);
+                           weight_hint(args), shared.weights(stage) + T::kWeights / 2 * kBlockK);
     }
     if (T::kTokens >= 64 && !T::kPaired && args.plan.cluster_columns > 1) {
       token_bytes += load(token_box(args, maps, tile.row + T::kTokens / 2), full, kKeepInL2,

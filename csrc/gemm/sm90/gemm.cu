@@ -4,19 +4,21 @@
 #include "common/launch.cuh"
 #include "common/per_device.h"
 #include "common/tensor_map.h"
-#include "gemm/sm90/arguments.h"
 #include "gemm/sm90/gemm.h"
+#include "gemm/sm90/lean_arguments.h"
 
 namespace fp8blk::sm90 {
 
 namespace {
 
-Kernel kernel_for(int variant, int device) {
-  static PerDevice<Kernel> kernels[kVariantCount];
+// Each form is loaded only once it is needed.
+template <class Form>
+Form kernel_for(Form Kernels::* form, int variant, int device) {
+  static PerDevice<Form> kernels[kVariantCount];
   return kernels[variant].get(device, [&] {
-    const Kernel kernel = [&]<int... kShard>(std::integer_sequence<int, kShard...>) {
-      Kernel (*const shards[])(int) = {kernel_in_shard<kShard>...};
-      return shards[variant % kShards](variant);
+    const Form kernel = [&]<int... kShard>(std::integer_sequence<int, kShard...>) {
+      Kernels (*const shards[])(int) = {kernels_in_shard<kShard>...};
+      return shards[variant % kShards](variant).*form;
     }(std::make_integer_sequence<int, kShards>{});
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kWholeSmBytes),
                "loading a GEMM kernel");
@@ -113,7 +115,8 @@ const Capacity& capacity_of(int device) {
       cluster.val.clusterDim = {size, 1, 1};
       const cudaLaunchConfig_t config{
           dim3(size), dim3(kVariants[0].threads()), kWholeSmBytes, nullptr, &cluster, 1};
-      check_cuda(cudaOccupancyMaxActiveClusters(&capacity.clusters[size], kernel_for(0, device), &config),
+      check_cuda(cudaOccupancyMaxActiveClusters(&capacity.clusters[size],
+                                                kernel_for(&Kernels::general, 0, device), &config),
                  "counting clusters");
     }
     return capacity;
@@ -122,22 +125,19 @@ const Capacity& capacity_of(int device) {
 
 void launch_gemm(const GemmParams& params, const Plan& plan, int device, cudaStream_t stream) {
   const Variant& variant = kVariants[plan.variant];
-  Arguments args;
+  Arguments args{};
   args.params = params;
   args.plan = plan;
   args.scheduler = TileScheduler(params.shape, plan.grid(), params.rows);
   args.layout = plan.layout();
-  for (int rank = 0; rank < plan.cluster_size(); ++rank) {
-    const auto point = [&](int i) { return split_point(params.shape.k_blocks(), plan.splits, i); };
-    args.blocks[rank] = {point(rank % plan.splits), point(rank % plan.splits + 1)};
-  }
+  args.cluster_size = Divisor(plan.cluster_size());
+  args.cluster_blocks = params.shape.k_blocks() * plan.cluster_rows * plan.cluster_columns;
   args.has_cluster = plan.cluster_size() > 1;
   args.has_first_wave = params.token_flags == nullptr && FirstWave::covers(params.shape, plan);
   args.first_wave = args.has_first_wave ? FirstWave(params.shape, plan) : FirstWave{};
-  using Hint = cute::TMA::CacheHintSm90;
-  args.weight_hint = uint64_t(plan.stream_weights ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+  args.units = args.has_first_wave ? args.scheduler.count_units(0, 1) : 0;
   args.trigger_chunk = trigger_chunk(params.shape, plan);
-  args.block_n = Divisor(params.shape.block_n), args.splits = Divisor(plan.splits);
+  args.block_n = Divisor(params.shape.block_n);
   if (params.token_flags != nullptr) args.stream = plan.token_stream(params.shape);
   args.scales_columns = params.shape.scales_columns();
   args.has_constant_scales = params.shape.block_k >= params.shape.k &&
@@ -148,10 +148,13 @@ void launch_gemm(const GemmParams& params, const Plan& plan, int device, cudaStr
   TensorMaps maps;
   describe_operands(args, maps);
   describe_token_scales(args, maps);
-  launch(
-      kernel_for(plan.variant, device),
-      {dim3(plan.clusters * plan.cluster_size()), variant.threads(), args.layout.total, plan.cluster_size()},
-      stream, args, maps);
+  const LaunchShape shape{dim3(plan.clusters * plan.cluster_size()), variant.threads(), args.layout.total,
+                          plan.cluster_size()};
+  if (LeanArguments::can_stand_for(args)) {
+    launch(kernel_for(&Kernels::lean, plan.variant, device), shape, stream, LeanArguments(args), maps);
+  } else {
+    launch(kernel_for(&Kernels::general, plan.variant, device), shape, stream, args, maps);
+  }
 }
 
 }  // namespace fp8blk::sm90

@@ -98,8 +98,7 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Clust
 }
 
 template <class T>
-__global__ void __maxnreg__(T::kLaunchRegisters)
-    gemm_kernel(const __grid_constant__ Arguments args, const __grid_constant__ TensorMaps maps) {
+__device__ __forceinline__ void run_warps(const Arguments& args, const TensorMaps& maps) {
   // The shuffle shows ptxas that branches on the warp's index are uniform (tests/test_machine_code.py).
   const auto warp_index = [] { return int(__shfl_sync(~0u, threadIdx.x / 32, 0)); };
   const int warp = warp_index();
@@ -130,10 +129,31 @@ __global__ void __maxnreg__(T::kLaunchRegisters)
   }
 }
 
+template <class T>
+__global__ void __maxnreg__(T::kLaunchRegisters)
+    gemm_kernel(const __grid_constant__ Arguments args, const __grid_constant__ TensorMaps maps) {
+  run_warps<T>(args, maps);
+}
+
+template <class T>
+__global__ void __maxnreg__(T::kLaunchRegisters)
+    lean_gemm_kernel(const __grid_constant__ LeanArguments lean, const __grid_constant__ TensorMaps maps) {
+  run_warps<T>(lean.expanded(T::kSwapped), maps);
+}
+
+template <class T>
+Kernels kernels_of() {
+  if constexpr (T::kVariant.has_lean_form()) {
+    return {gemm_kernel<T>, lean_gemm_kernel<T>};
+  } else {
+    return {gemm_kernel<T>, nullptr};
+  }
+}
+
 template <int kShard>
-Kernel kernel_in_shard(int variant) {
+Kernels kernels_in_shard(int variant) {
   return [&]<int... kPlaces>(std::integer_sequence<int, kPlaces...>) {
-    const Kernel kernels[] = {gemm_kernel<Traits<kPlaces * kShards + kShard>>...};
+    const Kernels kernels[] = {kernels_of<Traits<kPlaces * kShards + kShard>>()...};
     return kernels[variant / kShards];
   }(std::make_integer_sequence<int, ceil_div(kVariantCount - kShard, kShards)>{});
 }

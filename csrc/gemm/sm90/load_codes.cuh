@@ -33,8 +33,8 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const TensorM
   const Shared<T> shared{args.layout};
   Control& control = control_block();
   const Plan& plan = args.plan;
-  const int down = kSharedWeights ? args.scheduler.rank_down(role.tile_rank) : 0;
-  const int across = kSharedTokens ? args.scheduler.rank_across(role.tile_rank) : 0;
+  const int down = kSharedWeights ? tile_grid<T>(args).rank_down(role.tile_rank) : 0;
+  const int across = kSharedTokens ? tile_grid<T>(args).rank_across(role.tile_rank) : 0;
   const int token_share = across * (T::kTokens / 2), weight_share = down * (T::kWeights / 2);
   const bool streamed = T::kTokens >= 128 && args.params.token_flags != nullptr;
 
@@ -52,7 +52,7 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const TensorM
                                            uint16_t((kSharedWeights ? 0b101 : 0b11) << down), kKeepInL2};
     const CodeLoader<kSharedWeights> weights{weight_box(args, maps, weight_row<T>(args, tile, weight_share)),
                                              shared.weights(0) + weight_share * kBlockK, tile.batch,
-                                             uint16_t(0b11 << 2 * across), args.weight_hint};
+                                             uint16_t(0b11 << 2 * across), weight_hint(args)};
     int token_bytes = tokens.box.bytes, weight_bytes = weights.box.bytes;
     if (kSharedTokens) token_bytes += token_box(args, maps, tile.row + T::kTokens / 2 - token_share).bytes;
     const Box other_weights =
@@ -76,7 +76,7 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const TensorM
           tokens.load(stage.index * T::kCodeBytes, T::kQuantizes ? control.tokens_full[stage.index] : full,
                       block * kBlockK);
         if constexpr (T::kHalves && !kSharedWeights) {
-          load_box(*other_weights.map, full, args.weight_hint,
+          load_box(*other_weights.map, full, weight_hint(args),
                    shared.weights(stage.index) + T::kWeights / 2 * kBlockK, block * kBlockK,
                    other_weights.row, tile.batch);
         }
@@ -95,7 +95,7 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const TensorM
 template <class T>
 __device__ __forceinline__ void load_codes(const Arguments& args, const TensorMaps& maps,
                                            const ClusterRole& role) {
-  const Tile first = first_tile(args, role);
+  const Tile first = first_tile<T>(args, role);
   arrive_in_cluster(args);
   meet_set_up_warps<kTmaWarp>();
   if (args.has_first_wave && cute::elect_one_sync()) load_first_lap<T>(args, maps, role, first);

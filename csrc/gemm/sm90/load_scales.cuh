@@ -76,7 +76,7 @@ class TokenScales {
   __device__ __forceinline__ TokenScales(const Arguments& args, const Tile& tile) : args_(args) {
     if (T::kTokens >= 64 && args.has_one_token_scale) way_ = Way::kOne;
     if (T::kTokens < 64 || T::kQuantizes || !args.has_scale_columns) return;
-    if (args.has_a_scales_map && tile.row % 4 == 0) {
+    if (args.has_a_scales_map && (args.params.shape.routing != Routing::kGrouped || tile.row % 4 == 0)) {
       way_ = Way::kTma;
     } else if (args.params.shape.m - tile.row >= T::kTokens) {
       way_ = Way::kColumns;
@@ -204,7 +204,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const TensorM
   const GemmParams& params = args.params;
   Control& control = control_block();
   arrive_in_cluster(args);
-  Tile tile = first_tile(args, role);
+  Tile tile = first_tile<T>(args, role);
   bool met = false, in_cluster = !args.has_cluster;
   const auto meet = [&] {
     if (!met) warp == 0 ? meet_set_up_warps<kFirstScaleWarp>() : meet_set_up_warps<kSecondScaleWarp>();

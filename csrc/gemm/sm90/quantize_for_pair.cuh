@@ -71,7 +71,7 @@ __device__ __forceinline__ void quantize_for_pair(const Arguments& args, const T
   uint32_t phase = 0;
   for_each_tile(control, [&](const Tile& tile, Cursor) {
     if (stage >= args.plan.stages) return;
-    const int blocks = args.blocks[0].end, step = args.plan.stages;
+    const int blocks = role.blocks.end, step = args.plan.stages;
     const auto load = [&](int next) {
       __syncwarp();
       if (next >= blocks || !cute::elect_one_sync()) return;

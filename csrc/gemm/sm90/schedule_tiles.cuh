@@ -12,6 +12,7 @@ namespace fp8blk::sm90 {
 class BatchIndex {
  public:
   __device__ __forceinline__ explicit BatchIndex(const Arguments& args) {
+    if (args.has_first_wave) return;
     const int batches = args.scheduler.batches(), lane = lane_index();
     span_ = ceil_div(batches, 32);
     if (batches <= 1) {
@@ -26,6 +27,8 @@ class BatchIndex {
   }
 
   __device__ __forceinline__ Tile find(const Arguments& args, int64_t unit, int rank) const {
+    if (args.has_first_wave)
+      return unsigned(unit) < args.units ? args.scheduler.locate_dense(unit, rank) : Tile{-1, 0, 0, 0};
     const int owner = __ffs(__ballot_sync(~0u, unit < end_)) - 1;
     if (owner < 0) return {-1, 0, 0, 0};
     const int64_t before = owner > 0 ? __shfl_sync(~0u, end_, owner - 1) : 0;
@@ -33,25 +36,25 @@ class BatchIndex {
   }
 
  private:
-  int span_;
-  int64_t end_;  // units up to the end of this lane's span; no more than that in lanes with no batch
+  int span_ = 0;
+  int64_t end_ = 0;  // units up to the end of this lane's span; no more than that in lanes with no batch
 };
 
 template <class T>
 __device__ __forceinline__ void schedule_tiles(const Arguments& args, const TensorMaps& maps,
                                                const ClusterRole& role) {
   Control& control = control_block();
-  const Tile first = first_tile(args, role);
+  const Tile first = first_tile<T>(args, role);
   if (cute::elect_one_sync()) {
     cute::prefetch_tma_descriptor(weight_box(args, maps, first.column).map);
     cute::prefetch_tma_descriptor(token_box(args, maps, first.row).map);
     if (T::kTokens >= 64 && args.has_a_scales_map) cute::prefetch_tma_descriptor(&maps.a_scales);
   }
+  if (args.has_first_wave && lane_index() == 0) control.tiles[0] = first;
   __syncwarp();
   meet_cta<T>(args);
   WeightPrefetch<T> prefetch(args, role);
   if (args.has_first_wave) {
-    if (lane_index() == 0) control.tiles[0] = first;
     warp_arrive(control.tile_full[0]);
     prefetch.start(first);
   }

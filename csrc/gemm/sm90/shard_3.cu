@@ -1,3 +1,3 @@
 #include "gemm/sm90/kernel.cuh"
 
-template fp8blk::sm90::Kernel fp8blk::sm90::kernel_in_shard<3>(int);
+template fp8blk::sm90::Kernels fp8blk::sm90::kernels_in_shard<3>(int);

@@ -4,8 +4,8 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "common/launch.cuh"
-#include "gemm/sm90/arguments.h"
 #include "gemm/sm90/barriers.cuh"
+#include "gemm/sm90/lean_arguments.h"
 #include "gemm/sm90/traits.cuh"
 
 namespace fp8blk::sm90 {
@@ -69,10 +69,12 @@ struct ClusterRole {
 
   __device__ __forceinline__ explicit ClusterRole(const Arguments& args) {
     rank = cute::block_rank_in_cluster();
-    cluster = cute::cluster_id_in_grid().x;
+    cluster = args.cluster_size.divide(blockIdx.x);
     split_rank = args.plan.splits > 1 ? rank : 0;
     tile_rank = rank - split_rank;
-    blocks = args.blocks[rank];
+    // As split_point has it.
+    blocks = {int(args.cluster_size.divide(args.cluster_blocks * split_rank)),
+              int(args.cluster_size.divide(args.cluster_blocks * (split_rank + 1)))};
   }
 };
 
@@ -88,10 +90,16 @@ __device__ __forceinline__ void for_each_tile(Control& control, F f) {
   }
 }
 
+template <class T>
+__device__ __forceinline__ TileGrid tile_grid(const Arguments& args) {
+  return {T::kTokens, T::kWeights, args.plan.cluster_rows, args.plan.cluster_columns};
+}
+
 // With args.has_first_wave, the warps that start the first loads find their tile while the barriers are being
 // set up.
+template <class T>
 __device__ __forceinline__ Tile first_tile(const Arguments& args, const ClusterRole& role) {
-  Tile tile = args.first_wave.tile(role.cluster, role.rank);
+  Tile tile = args.first_wave.tile(tile_grid<T>(args), role.cluster, role.tile_rank);
   asm volatile("" : "+r"(tile.row), "+r"(tile.column));  // here, and not after the barrier
   return tile;
 }

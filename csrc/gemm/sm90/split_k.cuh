@@ -40,7 +40,8 @@ __device__ __forceinline__ void reduce_and_store_tile(const Arguments& args, con
                                                       int warp, unsigned rank) {
   const Control& control = control_block();
   const unsigned splits = args.plan.splits, rows = min(tile.row_end - tile.row, T::kTokens);
-  const unsigned live = Fragments<T>::with_tokens(rows), owned = args.splits.divide(live + splits - 1 - rank);
+  const unsigned live = Fragments<T>::with_tokens(rows),
+                 owned = args.cluster_size.divide(live + splits - 1 - rank);
   // For each fragment that the CTA owns, one from every sender.
   float4* inbox = reinterpret_cast<float4*>(Shared<T>{args.layout}.staging()) + lane_index();
 
@@ -54,7 +55,7 @@ __device__ __forceinline__ void reduce_and_store_tile(const Arguments& args, con
   for (int i = 0; i < T::kSlabs * T::kFragments; ++i) {
     const int slab = i / T::kFragments, place = i % T::kFragments;
     const unsigned fragment = Fragments<T>::index(T::mma_row(warp, slab) / 16, place);
-    const unsigned owner = fragment - args.splits.divide(fragment) * splits;
+    const unsigned owner = fragment - args.cluster_size.divide(fragment) * splits;
     const float* four = sum[slab] + 4 * place;
     float4* to = inbox + 32 * (fragment - owner + rank);
     if (fragment < live && owner != rank) send(four, to, control.inbox_full, owner);

@@ -87,7 +87,7 @@ FAULTS = {
             PATHS,
         ),
         _cuda(
-            "a row past the result", "gemm/sm90/epilogue.cuh", "token < rows_ &&", "token <= rows_ &&", PATHS
+            "a row past the result", "gemm/sm90/epilogue.cuh", "down < rows_ &&", "down <= rows_ &&", PATHS
         ),
         _cuda(
             "no wait for the previous kernel",

@@ -58,33 +58,33 @@ class TileOutput {
         in_pairs_(!T::kSwapped && args.params.shape.n % 2 == 0) {}
 
   __device__ __forceinline__ void store_floats(const float* fragment, int mma_row, int mma_column) const {
-    for_each_live<1>(mma_row, mma_column, [&](char* row, int weight, int i) {
-      reinterpret_cast<float*>(row)[weight] = fragment[i];
-    });
+    store_live<float, 1>(mma_row, mma_column, [&](int i) { return fragment[i]; });
   }
 
   __device__ __forceinline__ void store(const float* fragment, int mma_row, int mma_column) const {
     if (out_.element == Element::kFloat32) {
       store_floats(fragment, mma_row, mma_column);
     } else if (in_pairs_) {
-      for_each_live<2>(mma_row, mma_column, [&](char* row, int weight, int i) {
-        *reinterpret_cast<uint32_t*>(row + 2 * weight) =
-            pack_pair(fragment[i], fragment[i + 1], out_.element);
-      });
+      store_live<uint32_t, 2>(mma_row, mma_column,
+                              [&](int i) { return pack_pair(fragment[i], fragment[i + 1], out_.element); });
     } else {
-      for_each_live<1>(mma_row, mma_column, [&](char* row, int weight, int i) {
-        reinterpret_cast<uint16_t*>(row)[weight] = pack_pair(fragment[i], 0, out_.element);
-      });
+      store_live<uint16_t, 1>(mma_row, mma_column,
+                              [&](int i) { return pack_pair(fragment[i], 0, out_.element); });
     }
   }
 
  private:
-  template <int kStep, class F>
-  __device__ __forceinline__ void for_each_live(int mma_row, int mma_column, F f) const {
+  // Each Word holds kStep of the fragment's values.
+  template <class Word, int kStep, class F>
+  __device__ __forceinline__ void store_live(int mma_row, int mma_column, F word) const {
+    constexpr int kBytes = sizeof(Word) / kStep;
+    const int2 first = token_and_weight<T>(mma_row, mma_column, 0);
+    char* corner = origin_ + first.x * out_.row_stride + first.y * kBytes;
 #pragma unroll
     for (int i = 0; i < 4; i += kStep) {
-      const auto [token, weight] = token_and_weight<T>(mma_row, mma_column, i);
-      if (token < rows_ && weight < columns_) f(origin_ + token * out_.row_stride, weight, i);
+      const int down = T::kSwapped ? i % 2 : i / 2 * 8, across = T::kSwapped ? i / 2 * 8 : i % 2;
+      if (first.x + down < rows_ && first.y + across < columns_)
+        *reinterpret_cast<Word*>(corner + down * out_.row_stride + across * kBytes) = word(i);
     }
   }
 

@@ -71,13 +71,14 @@ template <class T>
 __device__ __forceinline__ void compute_tiles(const Arguments& args, const ClusterRole& role, int warp) {
   Mainloop<T> mainloop(args, warp);
   uint32_t staging_phase = 0;
+  const int blocks = recomputed_from(role.blocks.end - role.blocks.begin);  // now, and not after a wait
   // In this order, or kernels would queue up on the SMs, two CTAs of the same one to an SM.
   wait_for_inputs(args);
   if (args.trigger_chunk == 0) let_next_kernel_start();  // or a scale warp does
   for_each_tile(control_block(), [&](const Tile& tile, Cursor slot) {
     Accumulator<T> sum;
     // The shuffle shows the compiler that the branches around wgmma are uniform.
-    mainloop.run(sum, role.blocks.end - role.blocks.begin, __shfl_sync(~0u, tile.row_end - tile.row, 0));
+    mainloop.run(sum, blocks, __shfl_sync(~0u, tile.row_end - tile.row, 0));
 
     Columns<T> columns;
     if (__builtin_expect(args.has_columns, 0)) {

@@ -95,10 +95,10 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const TensorM
 template <class T>
 __device__ __forceinline__ void load_codes(const Arguments& args, const TensorMaps& maps,
                                            const ClusterRole& role) {
-  const Tile first = first_tile<T>(args, role);
+  const FirstLap<T> first_lap(args, maps, first_tile<T>(args, role));
   arrive_in_cluster(args);
   meet_set_up_warps<kTmaWarp>();
-  if (args.has_first_wave && cute::elect_one_sync()) load_first_lap<T>(args, maps, role, first);
+  if (args.has_first_wave && cute::elect_one_sync()) first_lap.load(role);
   __syncwarp();
   meet_cluster(args);
   if (!cute::elect_one_sync()) return;

@@ -45,11 +45,6 @@ __device__ __forceinline__ void schedule_tiles(const Arguments& args, const Tens
                                                const ClusterRole& role) {
   Control& control = control_block();
   const Tile first = first_tile<T>(args, role);
-  if (cute::elect_one_sync()) {
-    cute::prefetch_tma_descriptor(weight_box(args, maps, first.column).map);
-    cute::prefetch_tma_descriptor(token_box(args, maps, first.row).map);
-    if (T::kTokens >= 64 && args.has_a_scales_map) cute::prefetch_tma_descriptor(&maps.a_scales);
-  }
   if (args.has_first_wave && lane_index() == 0) control.tiles[0] = first;
   __syncwarp();
   meet_cta<T>(args);

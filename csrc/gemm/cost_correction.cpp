@@ -17,7 +17,11 @@ Traits as_traits(Values... values) {
 Traits traits_of(const PlanRequest& request, const Plan& plan, const Workload& work) {
   const GemmShape& shape = request.shape;
   const Variant& variant = kVariants[swept_variant(plan)];
-  const double stages = plan.stages - kVariants[plan.variant].gated();  // a gated tile has room for one more
+  // A gated tile is the swept one on its side, and has room for one more stage.
+  const bool gated = kVariants[plan.variant].gated();
+  const double stages = plan.stages - gated;
+  const bool two_down = (gated ? plan.cluster_columns : plan.cluster_rows) > 1,
+             two_across = (gated ? plan.cluster_rows : plan.cluster_columns) > 1;
   const double values = work.rows * shape.k / kMegabyte, results = work.rows * shape.n / kMegabyte;
   // In rough microseconds.
   const double stream = (work.weight_megabytes + values + results) / 2.8,
@@ -36,7 +40,7 @@ Traits traits_of(const PlanRequest& request, const Plan& plan, const Workload& w
       degree(work.blocks, 24), 3 / stages, std::min(stages / work.blocks, 1.0), degree(weights_in_flight, 4),
       // The clusters.
       plan.splits > 1, plan.splits / double{kMaxCluster}, std::has_single_bit(unsigned(plan.splits)),
-      plan.cluster_rows > 1, plan.cluster_columns > 1,
+      two_down, two_across,
       // The SMs. With few to spare, the last CTA starts late.
       plan.shares_sms(), work.ctas / work.sms, 2 * work.ctas <= work.sms,
       std::max(1 - (work.sms - work.ctas) / 8, 0.0), 1 / work.units_down, 1 / work.whole_waves,

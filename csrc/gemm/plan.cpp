@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kMaxBandRows = 4096, kSquareBandRows = 2048;
 constexpr int kMaxPieces = 1 << 30;
-constexpr int kShortestTile = 40;  // in weights
+constexpr int kMaxStreamedColumns = 16384;  // against more, quantizing is too small a share to gain from
+constexpr int kShortestTile = 40;           // in weights
 constexpr int64_t kLongPrefetchBytes = 28 << 20;
 constexpr int kMaxRowsQuantizedInside = 128, kMaxSharedBlocks = 32;
 
@@ -124,6 +125,7 @@ void add_streaming(std::vector<Plan>& plans, Plan plan, const PlanRequest& reque
   const GemmShape& shape = request.shape;
   if (!has_plain_tokens(request) || request.num_sms > 0 || kVariants[plan.variant].tokens < 128) return;
   if (plan.cluster_size() > 2 || plan.splits > 1 || shape.m <= 256) return;
+  if (shape.n > kMaxStreamedColumns) return;
   if (plan.token_stream(shape).count() > kMaxPieces) return;
   const int sms = capacity.clusters[1];
   const int last_wave = ((most_units(shape, plan) - 1) % plan.clusters + 1) * plan.cluster_size();

@@ -10,7 +10,7 @@ import torch
 import fp8blk
 from example_calls import KERNEL_OPS, example_call, map_tensors, raw
 from operands import FLOATS, random_pair, restrided
-from planned_cases import Case, cases_by_path
+from planned_cases import Case, can_be_lean, cases_by_path, lean_cases_by_path
 from test_moe import Layer
 
 
@@ -52,12 +52,12 @@ def _example(device, op, m, dtype=torch.bfloat16, striding=None, **changes):
     return call
 
 
-def _product(device, case, scale_dtype=torch.float32, x_dtype=torch.bfloat16):
+def _product(device, case, scale_dtype=torch.float32, x_dtype=torch.bfloat16, with_bias=True):
     a, w = random_pair((case.m, case.k), (case.n, case.k), device, case.block_size, (scale_dtype,) * 2)
     tokens = {"a": a.codes, "a_scales": a.scales} if case.op == "gemm" else {"x": a.values.to(x_dtype)}
     if case.op == "linear" and scale_dtype == torch.int32:
         tokens["scale_format"] = "ue8m0"
-    bias = torch.randn(case.n, device=device)
+    bias = torch.randn(case.n, device=device) if with_bias else None
     return tokens | {"w": w.codes, "w_scales": w.scales, "bias": bias, "block_size": case.block_size}
 
 
@@ -119,6 +119,22 @@ def _block_stops(device):
     yield stop(torch.bfloat16, (20, 30), (7, 5))
 
 
+def _telling(cases):
+    """The least work that shows each variant, and each thing that a plan can say besides."""
+    seen = set()
+    for path, case in sorted(cases.items(), key=lambda item: item[1].m * item[1].n * item[1].k):
+        variant, _, manner = path.partition(", ")
+        if not {variant, manner} <= seen:
+            yield path, case, manner not in seen
+            seen |= {variant, manner}
+
+
+def _lean_stops(device, cases):
+    for path, case, _ in _telling(cases):
+        arguments = functools.partial(_product, device, case, with_bias=False)
+        yield Stop(f"lean {path}, {case}", case.op, arguments, {"num_sms": case.num_sms})
+
+
 def _product_stops(device, cases):
     def stop(name, case, scale_dtype=torch.float32, x_dtype=torch.bfloat16, **settings):
         arguments = functools.partial(_product, device, case, scale_dtype, x_dtype)
@@ -127,15 +143,10 @@ def _product_stops(device, cases):
     for block_size in ((128, 128), (1, 128)):
         yield stop("CUTLASS", Case("gemm", 70, 200, 400, block_size, None), backend="cutlass")
 
-    # The least work that shows each variant, and each thing that a plan can say besides.
-    seen = set()
-    for path, case in sorted(cases.items(), key=lambda item: item[1].m * item[1].n * item[1].k):
-        variant, _, manner = path.partition(", ")
-        if not {variant, manner} <= seen:
-            yield stop(path, case, torch.int32 if "widening" in path else torch.float32)
-            if "quantiz" in manner and manner not in seen:
-                yield stop(f"{path}, fp16", case, x_dtype=torch.float16)
-            seen |= {variant, manner}
+    for path, case, has_new_manner in _telling(cases):
+        yield stop(path, case, torch.int32 if "widening" in path else torch.float32)
+        if has_new_manner and "quantiz" in path:
+            yield stop(f"{path}, fp16", case, x_dtype=torch.float16)
     for op in ("gemm", "linear"):
         yield stop("MXFP8", Case(op, 1030, 1032, 576, (1, 32), None), torch.int32)
     for dtype in FLOATS:  # rows that are not aligned are widened in a pass of their own
@@ -144,11 +155,15 @@ def _product_stops(device, cases):
 
 def stops(device, planned_for, cases=None):
     """`cases` has one for each path of the GEMM that is wanted; by default all are."""
-    cases = cases or {path: own[0] for path, own in cases_by_path(planned_for).items()}
+    general, lean = (
+        cases or {path: own[0] for path, own in by_path(planned_for).items()}
+        for by_path in (cases_by_path, lean_cases_by_path)
+    )
     return [
         *_example_stops(device),
         *_block_stops(device),
-        *_product_stops(device, cases),
+        *_product_stops(device, general),
+        *_lean_stops(device, {path: case for path, case in lean.items() if can_be_lean(case)}),
         *_large_grid_stops(device),
     ]
 

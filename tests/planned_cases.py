@@ -64,12 +64,33 @@ def _is_dull(case):
 
 
 @functools.cache
-def cases_by_path(device):
-    """For each path, its two smallest cases among the least dull, and then its smallest of all."""
+def _survey(device):
     found = collections.defaultdict(list)
     for case in random_cases(_SURVEYED, seed=0):
         found[path_of(case, device)].append(case)
-    return {
-        path: [*sorted(cases, key=lambda case: (_is_dull(case), _size(case)))[:2], min(cases, key=_size)]
-        for path, cases in sorted(found.items())
+    return dict(sorted(found.items()))
+
+
+def _chosen(cases):
+    """The two smallest cases among the least dull, and then the smallest of all."""
+    return [*sorted(cases, key=lambda case: (_is_dull(case), _size(case)))[:2], min(cases, key=_size)]
+
+
+@functools.cache
+def cases_by_path(device):
+    return {path: _chosen(cases) for path, cases in _survey(device).items()}
+
+
+def can_be_lean(case):
+    """Given fp32 scales, a bf16 result and no bias."""
+    return case.block_size == (128, 128) and case.n % 8 == 0 and case.k > 128
+
+
+@functools.cache
+def lean_cases_by_path(device):
+    found = {
+        path: [case for case in cases if can_be_lean(case)]
+        for path, cases in _survey(device).items()
+        if "beside" not in path and "in pairs" not in path
     }
+    return {path: _chosen(cases) for path, cases in found.items() if cases}

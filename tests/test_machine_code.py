@@ -13,6 +13,7 @@ import fp8blk
 
 LIBRARY = Path(fp8blk.__file__).parent / "libfp8blk.so"
 TOOLS = Path(sysconfig.get_path("platlib")) / "nvidia" / "cu13" / "bin"
+PARAMETERS_AT = 0x210  # in sm90's first constant bank
 
 pytestmark = pytest.mark.skipif(
     not (LIBRARY.exists() and (TOOLS / "cuobjdump").exists() and (TOOLS / "nvdisasm").exists()),
@@ -42,15 +43,15 @@ def variants(architecture, pattern):
     numbers = {
         name: int(match[1]) for name in kernel_names(architecture) if (match := re.match(pattern, name))
     }
-    assert numbers and sorted(numbers.values()) == list(range(len(numbers)))
+    assert numbers and len(set(numbers.values())) == len(numbers)
     functions = cuobjdump(architecture, "-sass", "-fun", ",".join(numbers)).split("Function : ")[1:]
     assert len(functions) == len(numbers)
     return {numbers[text.split()[0]]: re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", text) for text in functions}
 
 
-@pytest.fixture(scope="module")
-def kernels():
-    return variants("90a", r"_ZN6fp8blk4sm9011gemm_kernelINS0_6TraitsILi(\d+)E")
+@pytest.fixture(scope="module", params=["11gemm_kernel", "16lean_gemm_kernel"], ids=["general", "lean"])
+def kernels(request):
+    return variants("90a", rf"_ZN6fp8blk4sm90{request.param}INS0_6TraitsILi(\d+)E")
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +83,13 @@ def test_descriptors_stay_in_uniform_registers(kernels):
     """When ptxas loses sight of a warp's convergence, it moves four words for each wgmma."""
     for variant, code in kernels.items():
         assert count(mainloop(code), "R2UR") < 2 * count(code, "QGMMA"), variant
+
+
+def test_lean_kernels_read_few_lines_of_the_constant_cache():
+    """A CTA waits for each. Unless its arguments stay constants and parameters, a lean kernel reads more."""
+    for variant, code in variants("90a", r"_ZN6fp8blk4sm9016lean_gemm_kernelINS0_6TraitsILi(\d+)E").items():
+        offsets = {int(text, 16) for text in re.findall(r"c\[0x0\]\[(0x\w+)\]", " ".join(code))}
+        assert 1 <= len({offset // 64 for offset in offsets if offset >= PARAMETERS_AT}) <= 5, variant
 
 
 def test_the_mxfp8_kernels_neither_spill_nor_await_each_wgmma():

@@ -15,7 +15,7 @@ import kernel_tour
 from example_calls import as_tuple
 from guard_bands import guarded
 from oracle import assert_same_bits
-from planned_cases import H100, cases_by_path
+from planned_cases import H100, cases_by_path, lean_cases_by_path
 from processes import return_spare_memory
 from product_properties import check_gemm, check_grouped_gemm, check_linear, check_masked_gemm
 from strategies import SEEDED
@@ -43,14 +43,19 @@ def variants_for_moe_alone():
 
 @pytest.mark.skipif("90a" not in fp8blk.build_info()["cuda_archs"], reason="needs the sm90 kernels")
 @pytest.mark.parametrize(
-    ("kernel", "words"), [("gemm_kernel", "variant"), ("widened_kernel", "widening variant")]
+    ("kernel", "words", "paths"),
+    [
+        ("gemm_kernel", "variant", cases_by_path),
+        ("lean_gemm_kernel", "variant", lean_cases_by_path),
+        ("widened_kernel", "widening variant", cases_by_path),
+    ],
 )
-def test_the_planner_chooses_every_compiled_variant(kernel, words):
-    compiled = set(re.findall(rf"{kernel}INS\d_6TraitsILi(\d+)E", " ".join(compiled_kernels("sm_90a"))))
+def test_the_planner_chooses_every_compiled_variant(kernel, words, paths):
+    compiled = set(re.findall(rf"\d{kernel}INS\d_6TraitsILi(\d+)E", " ".join(compiled_kernels("sm_90a"))))
     assert compiled
     if kernel == "gemm_kernel":
         compiled -= variants_for_moe_alone()
-    assert set(re.findall(rf"sm90 {words} (\d+)", " ".join(cases_by_path(H100)))) == compiled
+    assert set(re.findall(rf"sm90 {words} (\d+)", " ".join(paths(H100)))) == compiled
 
 
 def faults_of_path(path, cases, device):

@@ -1,11 +1,13 @@
 """The Triton kernels' results: on the GPU, or on the CPU when this file is run with TRITON_INTERPRET=1."""
 
 import dataclasses
+import functools
 import math
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -304,7 +306,9 @@ def test_moe(device, backend, tokens, activation, on_input, combine):
 
 
 @both_backends
-def test_batch_invariance(device):
+def test_batch_invariance(device, monkeypatch):
+    if INTERPRETED:  # its tl.dot is np.matmul, whose BLAS may sum a row in an order that depends on its place
+        monkeypatch.setattr(np, "matmul", functools.partial(np.einsum, "ik,kj->ij"))
     x = torch.randn(70 if INTERPRETED else 530, 1024, device=device).half()
     w = random_operand(128, 1024, device=device, block_size=(128, 128))
     with fp8blk.config(batch_invariant=True):

@@ -6,7 +6,7 @@ import torch
 from measurements import Sample
 from torch.nn import functional
 
-STEPS = 4000
+STEPS = 6000
 WEIGHT_DECAY = 0.1
 RANKING = 1.0
 TIE = 0.015  # plans whose estimates are this close may each be chosen
@@ -55,9 +55,9 @@ def _loss(sample: Sample, estimated: torch.Tensor) -> torch.Tensor:
     looks_behind = torch.from_numpy(sample.behind_best(estimated.detach().numpy()))
     # The plans that count are the fastest, and those that are mistaken for them.
     weights = importance * (0.1 + torch.exp(-20 * behind) + torch.exp(-20 * looks_behind))
-    # An error that all of a problem's plans share hardly matters.
+    # An error that all of a problem's plans share matters less.
     error = estimated - torch.from_numpy(sample.measured)
-    error = error - 0.8 * in_problem(weights * error) / in_problem(weights)
+    error = error - 0.6 * in_problem(weights * error) / in_problem(weights)
     misfit = weights * functional.smooth_l1_loss(error, torch.zeros_like(error), reduction="none", beta=0.02)
 
     odds = torch.exp((estimated.detach() - estimated - looks_behind) / TIE)
@@ -65,8 +65,8 @@ def _loss(sample: Sample, estimated: torch.Tensor) -> torch.Tensor:
     return misfit.sum() / weights.sum() + RANKING * (chance * behind).sum() / chance.sum()
 
 
-def train(sample: Sample, formula: np.ndarray) -> Correction:
-    torch.manual_seed(0)
+def train(sample: Sample, formula: np.ndarray, seed: int) -> Correction:
+    torch.manual_seed(seed)
     traits, variants = _inputs(sample)
     network = Correction(traits)
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=WEIGHT_DECAY)

@@ -65,13 +65,14 @@ def main() -> None:
     parser.add_argument(
         "--hold-out", action="store_true", help="judge on a fifth of the layers; write nothing"
     )
+    parser.add_argument("--seed", type=int, default=0, help="of the network's first weights")
     args = parser.parse_args()
     measurements = list(read(args.sweeps))
     layers = sorted({(m.problem.n, m.problem.k) for m in measurements})
     held = set(layers[::5] if args.hold_out else ())
     sample = Sample([m for m in measurements if (m.problem.n, m.problem.k) not in held])
     constants = fit_constants(sample)
-    network = correction.train(sample, by_formula(sample, constants))
+    network = correction.train(sample, by_formula(sample, constants), args.seed)
 
     samples = {"fitted on": sample}
     if held:

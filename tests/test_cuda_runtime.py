@@ -107,6 +107,15 @@ def test_soak(tour):
         assert list(threads.map(launch_all, [range(len(calls)), range(len(calls))[::-1]])) == [[], []]
 
 
+def test_scales_outlast_the_slowest_read():
+    """Fine groups keep shared memory busiest, and so hold a warp's reads of scales up the longest."""
+    a, w = random_pair((2, 4928, 4288), (2, 10050, 4288), "cuda", (1, 32))
+    rows = torch.full((2,), 4928, dtype=torch.int32, device="cuda")
+    run = functools.partial(fp8blk.masked_gemm, *a[:2], *w[:2], rows, block_size=(1, 32), expected_m=4928)
+    expected = run()
+    assert not sum(differences([run()], [expected]) for _ in range(50))
+
+
 def slowly_written(like):
     """A tensor like `like`, holding NaN until a GEMM on one SM, which lets the next kernel start, has run."""
     k, columns = 8192, 256

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import fp8blk
+import machine_code
 
 LIBRARY = Path(fp8blk.__file__).parent / "libfp8blk.so"
 TOOLS = Path(sysconfig.get_path("platlib")) / "nvidia" / "cu13" / "bin"
@@ -107,6 +108,28 @@ def test_the_fused_experts_neither_spill_nor_await_each_wgmma():
     code = cuobjdump("90a", "-sass", "-fun", name).splitlines()
     assert count(code, "STL") + count(code, "LDL") == 0
     assert count(code, "QGMMA") > 4 * count(code, "WARPGROUP.DEPBAR")
+
+
+def test_no_buffer_of_scales_is_freed_before_it_has_been_read():
+    """An arrival overtakes loads, which then get the next copy's scales: see `warp_arrive_after`."""
+    names = [
+        name
+        for name in kernel_names("90a")
+        if re.search("^_ZN6fp8blk.*(gemm|widened)_kernel|fused_experts", name)
+    ]
+    functions = cuobjdump("90a", "-sass", "-fun", ",".join(names)).split("Function : ")[1:]
+    assert len(functions) == len(names) > 0
+    early = []
+    for function in functions:
+        code = machine_code.decoded(function)
+        end_of_math = max(address for address, each in code.items() if "WARPGROUP.DEPBAR" in each.text)
+        # A reduction frees a stage of codes, whose wgmmas have ended; the loads then are for the next one.
+        early += [
+            (function.split()[0], hex(arrival))
+            for load, arrival in machine_code.arrivals_ahead_of_loads(code)
+            if load < end_of_math and ".RED." not in code[arrival].text
+        ]
+    assert early == []
 
 
 def test_only_the_gemms_differ_between_architectures():

@@ -50,6 +50,21 @@ __device__ __forceinline__ void warp_arrive(const Barrier& barrier) {
   warp_arrive(cute::cast_smem_ptr_to_uint(&barrier));
 }
 
+// Frees a buffer that the warp has read; `loaded` depends on every load from it that may still be under way.
+// An arrival overtakes such loads, and wgmma can hold them up until a copy has refilled the buffer. So the
+// choice of lane 0 is made to depend on them, in a way that ptxas cannot see through.
+__device__ __forceinline__ void warp_arrive_after(uint32_t loaded, uint32_t barrier_address) {
+  __syncwarp();
+  const uint32_t one = __ballot_sync(~0u, (loaded | ~lane_index()) & 1) & 1;
+  asm volatile("{ .reg .pred p; setp.lt.u32 p, %1, %2; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                   barrier_address),
+               "r"(lane_index()), "r"(one)
+               : "memory");
+}
+__device__ __forceinline__ void warp_arrive_after(uint32_t loaded, const Barrier& barrier) {
+  warp_arrive_after(loaded, cute::cast_smem_ptr_to_uint(&barrier));
+}
+
 // Hides a value's origin. What depends on it is then computed where it is used, instead of being hoisted out
 // of the loops around it and kept in registers that are scarce.
 __device__ __forceinline__ int recomputed_from(int value) {

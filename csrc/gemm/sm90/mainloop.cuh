@@ -122,7 +122,7 @@ class Mainloop {
       const uint32_t running_stage = stage;
       const Factors<T> factors(scales);
       const bool ends_chunk = whole_chunk && next == kSteps;
-      if (ends_chunk) operands_.release_chunk(), operands_.acquire_chunk();
+      if (ends_chunk) operands_.release_chunk_after(scales), operands_.acquire_chunk();
       if constexpr (kBuffers > 1) acquire(next);
       if constexpr (!kScalesLast) load_scales(ends_chunk ? 0 : next, first_block);
       await(running);

@@ -53,11 +53,15 @@ class Operands {
     wait(control_ + offsetof(Control, chunk_full) + chunk_, chunk_phase_);
   }
 
+  // For when all the scales that were read have been used.
   __device__ __forceinline__ void release_chunk() {
     warp_arrive(control_ + offsetof(Control, chunk_free) + chunk_);
-    if ((chunk_ += kStep) == kChunkSlots * kStep) chunk_ = 0, chunk_phase_ ^= 1;
-    const int floats = chunk_ == 0 ? (1 - kChunkSlots) * T::kChunkFloats : T::kChunkFloats;
-    weight_scales_ += floats, token_scales_ += T::kQuantizes ? 0 : floats;
+    advance_chunk();
+  }
+
+  __device__ __forceinline__ void release_chunk_after(const PartialScales<T>& last_read) {
+    warp_arrive_after(last_read.any_bits(), control_ + offsetof(Control, chunk_free) + chunk_);
+    advance_chunk();
   }
 
   // `part` counts from the chunk's start. The variants that quantize find their token scales in the stage,
@@ -71,6 +75,12 @@ class Operands {
 
  private:
   static constexpr uint32_t kStep = sizeof(Barrier);
+
+  __device__ __forceinline__ void advance_chunk() {
+    if ((chunk_ += kStep) == kChunkSlots * kStep) chunk_ = 0, chunk_phase_ ^= 1;
+    const int floats = chunk_ == 0 ? (1 - kChunkSlots) * T::kChunkFloats : T::kChunkFloats;
+    weight_scales_ += floats, token_scales_ += T::kQuantizes ? 0 : floats;
+  }
 
   const uint32_t control_, first_codes_, end_;
   uint32_t writer_barriers_;  // 0 in lanes with no CTA to tell

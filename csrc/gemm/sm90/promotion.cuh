@@ -23,6 +23,15 @@ struct PartialScales {
                : unsigned(warp * 16 + (T::kWeightsPerScale < 8 ? lane_index() / 4 : 0)) / T::kWeightsPerScale;
   }
 
+  __device__ __forceinline__ uint32_t any_bits() const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (const float scale : rows) bits |= __float_as_uint(scale);
+#pragma unroll
+    for (const float scale : columns) bits |= __float_as_uint(scale);
+    return bits;
+  }
+
   __device__ __forceinline__ void load(const float* tokens, const float* weights, int slab) {
     const float* own =
         T::kSwapped ? weights + T::mma_row(0, slab) / T::kWeightsPerScale : tokens + T::mma_row(0, slab);

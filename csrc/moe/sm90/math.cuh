@@ -42,12 +42,15 @@ __device__ __forceinline__ void multiply_and_stage(const Arguments& args, int bl
     const StageScales& scales = shared.scales[stage.index];
     const float weight_scales[] = {scales.weights[0], scales.weights[1]};
     float2 token_scales[kTokens / 8];
+    uint32_t loaded = __float_as_uint(weight_scales[0]) | __float_as_uint(weight_scales[1]);
 #pragma unroll
-    for (int f = 0; f < kTokens / 8; ++f)
+    for (int f = 0; f < kTokens / 8; ++f) {
       token_scales[f] = reinterpret_cast<const float2*>(scales.tokens)[4 * f + lane % 4];
+      loaded |= __float_as_uint(token_scales[f].x) | __float_as_uint(token_scales[f].y);
+    }
     cute::warpgroup_wait<0>();
     pin(partial[0]), pin(partial[1]);
-    warp_arrive(shared.stage_free[stage.index]);
+    warp_arrive_after(loaded, shared.stage_free[stage.index]);
 #pragma unroll
     for (int i = 0; i < 2 * kValues; ++i) {
       const int half = i / kValues, value = i % kValues;

@@ -66,7 +66,7 @@ class Mainloop {
       const auto* words =
           reinterpret_cast<const uint32_t*>(first_stage() + words_ + slot_.index * T::kChunkBytes);
       chunk_[0] = words[0], chunk_[1] = words[8 * kChunkBlocks];
-      warp_arrive(barriers().chunk_free[slot_.index]);
+      warp_arrive_after(chunk_[0] | chunk_[1], barriers().chunk_free[slot_.index]);
       slot_.advance(T::kScaleSlots);
     }
 #pragma unroll

@@ -41,7 +41,7 @@ def kernels_launched(call):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "sizes", [(4096, 2048, 1024), (2001, 4224, 400), (8200, 1152, 128), (120, 16896, 2176)]
+    "sizes", [(4096, 2048, 1024), (2001, 4224, 400), (8200, 1152, 128), (120, 16384, 2176)]
 )
 @pytest.mark.parametrize("num_sms", [None, 131])
 def test_many_rows_take_one_kernel_and_keep_the_bits(sizes, num_sms):

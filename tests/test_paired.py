@@ -8,13 +8,19 @@ from fp8blk._library import describe_plan
 from guard_bands import guarded
 from operands import hard_values, random_operand
 from oracle import assert_same_bits
+from planned_cases import H100
 
-pytestmark = pytest.mark.gpu
-
-SHAPES = [(4096, 576, 7168), (4001, 570, 4104), (8225, 512, 2176), (4066, 545, 3072)]
+SHAPES = [(4096, 576, 7168), (4001, 570, 5128), (8225, 560, 6272), (4066, 545, 6144)]
 
 
-@pytest.fixture(params=SHAPES, ids=str)
+@pytest.mark.skipif("90a" not in fp8blk.build_info()["cuda_archs"], reason="needs the sm90 planner")
+@pytest.mark.parametrize("sizes", SHAPES, ids=str)
+def test_an_h100_pairs_these_shapes(sizes):
+    """So that a refit which changes that shows without a GPU."""
+    assert "in pairs" in describe_plan(*sizes, (128, 128), True, H100)
+
+
+@pytest.fixture(params=[pytest.param(sizes, marks=pytest.mark.gpu) for sizes in SHAPES], ids=str)
 def shape(request):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only sm90 has the paired variant")

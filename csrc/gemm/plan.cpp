@@ -34,6 +34,9 @@ bool serves(const Variant& variant, const PlanRequest& request) {
   // Short tiles are for dealing one pass over the weights out evenly. No cluster may halve them.
   if (variant.is_short() && (shape.routing != Routing::kDense || request.expected_m > variant.tokens))
     return false;
+  // An expert may get half as many rows again as expected, and its weights pass once for each of its tiles.
+  const bool too_few = shape.routing != Routing::kDense && request.expected_m > variant.tokens * 2 / 3;
+  if (variant.kind == Kind::kSwapped && too_few) return false;
   const bool fine_groups = shape.block_k % kBlockK != 0 && shape.block_k < shape.k;
   const bool any_tile = shape.block_n >= shape.n || shape.scales_columns();
   if (variant.kind == Kind::kRowScales && (shape.block_n % kSlabRows == 0 || any_tile)) return false;

@@ -147,6 +147,13 @@ def test_kernels_quantize_only_what_they_can(plans):
             )
 
 
+@pytest.mark.parametrize("routing", [MASKED, GROUPED])
+@pytest.mark.parametrize("rows", [8, 11, 16, 22, 32])
+def test_an_experts_usual_rows_fit_one_tile(rows, routing):
+    plan = host.Request(4096, 2048, 768, 128, routing, rows).choose()
+    assert host.variants[plan.variant].tokens >= 1.5 * rows, plan
+
+
 def test_only_swapped_quantizing_variants_share_blocks(plans):
     """In any other, a stage would wait for arrivals that never come."""
     sharing = [variant for _, plan, variant in plans if plan.quantizers_share_blocks]

@@ -55,7 +55,7 @@ __device__ __forceinline__ void warp_arrive(const Barrier& barrier) {
 // choice of lane 0 is made to depend on them, in a way that ptxas cannot see through.
 __device__ __forceinline__ void warp_arrive_after(uint32_t loaded, uint32_t barrier_address) {
   __syncwarp();
-  const uint32_t one = __ballot_sync(~0u, (loaded | ~lane_index()) & 1) & 1;
+  const uint32_t one = __ballot_sync(~0u, (loaded | (lane_index() ^ 1)) != 0) & 1;  // lane 0 always votes
   asm volatile("{ .reg .pred p; setp.lt.u32 p, %1, %2; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
                    barrier_address),
                "r"(lane_index()), "r"(one)

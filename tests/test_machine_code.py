@@ -15,6 +15,8 @@ import machine_code
 LIBRARY = Path(fp8blk.__file__).parent / "libfp8blk.so"
 TOOLS = Path(sysconfig.get_path("platlib")) / "nvidia" / "cu13" / "bin"
 PARAMETERS_AT = 0x210  # in sm90's first constant bank
+GENERAL = r"_ZN6fp8blk4sm9011gemm_kernelINS0_6TraitsILi(\d+)E"
+LEAN = r"_ZN6fp8blk4sm9016lean_gemm_kernelINS0_6TraitsILi(\d+)E"
 
 pytestmark = pytest.mark.skipif(
     not (LIBRARY.exists() and (TOOLS / "cuobjdump").exists() and (TOOLS / "nvdisasm").exists()),
@@ -45,14 +47,17 @@ def variants(architecture, pattern):
         name: int(match[1]) for name in kernel_names(architecture) if (match := re.match(pattern, name))
     }
     assert numbers and len(set(numbers.values())) == len(numbers)
+    assert pattern == LEAN or sorted(numbers.values()) == list(
+        range(len(numbers))
+    )  # only some have that form
     functions = cuobjdump(architecture, "-sass", "-fun", ",".join(numbers)).split("Function : ")[1:]
     assert len(functions) == len(numbers)
     return {numbers[text.split()[0]]: re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", text) for text in functions}
 
 
-@pytest.fixture(scope="module", params=["11gemm_kernel", "16lean_gemm_kernel"], ids=["general", "lean"])
+@pytest.fixture(scope="module", params=[GENERAL, LEAN], ids=["general", "lean"])
 def kernels(request):
-    return variants("90a", rf"_ZN6fp8blk4sm90{request.param}INS0_6TraitsILi(\d+)E")
+    return variants("90a", request.param)
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +93,7 @@ def test_descriptors_stay_in_uniform_registers(kernels):
 
 def test_lean_kernels_read_few_lines_of_the_constant_cache():
     """A CTA waits for each. Unless its arguments stay constants and parameters, a lean kernel reads more."""
-    for variant, code in variants("90a", r"_ZN6fp8blk4sm9016lean_gemm_kernelINS0_6TraitsILi(\d+)E").items():
+    for variant, code in variants("90a", LEAN).items():
         offsets = {int(text, 16) for text in re.findall(r"c\[0x0\]\[(0x\w+)\]", " ".join(code))}
         assert 1 <= len({offset // 64 for offset in offsets if offset >= PARAMETERS_AT}) <= 5, variant
 

@@ -139,6 +139,7 @@ def test_kernels_quantize_only_what_they_can(plans):
         finds_scales = case.block_size[1] == 128 and not case.scale_is_given
         if variant.swapped:
             assert finds_scales and plan.cluster_rows == plan.cluster_columns == 1, (case.arguments, plan)
+            assert case.m <= (128 if plan.single_tile else variant.tokens), (case.arguments, plan)
         else:
             assert finds_scales or case.scale_is_given, (case.arguments, plan)
             assert cluster_size(plan) == plan.cluster_columns == 2 and plan.stages <= 4, (

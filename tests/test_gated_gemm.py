@@ -5,6 +5,7 @@ import torch
 
 import fp8blk
 from guard_bands import guarded
+from launches import launched_by
 from operands import random_pair
 from oracle import assert_same_bits
 
@@ -33,10 +34,7 @@ def test_equals_its_two_steps(device, sizes, block_size):
 
 
 def kernels_launched(call):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        fp8blk.gemm_silu_mul_quantize(**call)
-        torch.cuda.synchronize()
-    return sum("fp8blk" in event.name() for event in profile.profiler.kineto_results.events())
+    return sum("fp8blk" in name for name in launched_by([lambda: fp8blk.gemm_silu_mul_quantize(**call)]))
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import torch
 
 import fp8blk
 import oracle
+from launches import launched_by
 from operands import hard_values, random_pair, restrided, spoil_next_result
 from oracle import assert_product, assert_same_bits
 from planned_cases import lean_cases_by_path
@@ -19,12 +20,7 @@ pytestmark = [
 
 def forms_launched(calls):
     """For each product that the calls launch, whether it is lean."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for call in calls:
-            call()
-        torch.cuda.synchronize()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return ["lean_gemm_kernel" in event.name() for event in events if "gemm_kernel" in event.name()]
+    return ["lean_gemm_kernel" in name for name in launched_by(calls) if "gemm_kernel" in name]
 
 
 def for_the_general_kernel(w):

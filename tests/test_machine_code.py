@@ -41,6 +41,13 @@ def kernel_names(architecture):
     return set(re.findall(r"Function (\S+):", cuobjdump(architecture, "-res-usage")))
 
 
+def listings(architecture, names):
+    """The machine code of each of the kernels, by its name."""
+    functions = cuobjdump(architecture, "-sass", "-fun", ",".join(names)).split("Function : ")[1:]
+    assert len(functions) == len(names) > 0
+    return {text.split()[0]: text for text in functions}
+
+
 def variants(architecture, pattern):
     """The instructions of the kernels whose names match, by the number in the name."""
     numbers = {
@@ -50,9 +57,10 @@ def variants(architecture, pattern):
     assert pattern == LEAN or sorted(numbers.values()) == list(
         range(len(numbers))
     )  # only some have that form
-    functions = cuobjdump(architecture, "-sass", "-fun", ",".join(numbers)).split("Function : ")[1:]
-    assert len(functions) == len(numbers)
-    return {numbers[text.split()[0]]: re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", text) for text in functions}
+    return {
+        numbers[name]: re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", text)
+        for name, text in listings(architecture, numbers).items()
+    }
 
 
 @pytest.fixture(scope="module", params=[GENERAL, LEAN], ids=["general", "lean"])
@@ -122,15 +130,13 @@ def test_no_buffer_of_scales_is_freed_before_it_has_been_read():
         for name in kernel_names("90a")
         if re.search("^_ZN6fp8blk.*(gemm|widened)_kernel|fused_experts", name)
     ]
-    functions = cuobjdump("90a", "-sass", "-fun", ",".join(names)).split("Function : ")[1:]
-    assert len(functions) == len(names) > 0
     early = []
-    for function in functions:
-        code = machine_code.decoded(function)
+    for name, text in listings("90a", names).items():
+        code = machine_code.decoded(text)
         end_of_math = max(address for address, each in code.items() if "WARPGROUP.DEPBAR" in each.text)
         # A reduction frees a stage of codes, whose wgmmas have ended; the loads then are for the next one.
         early += [
-            (function.split()[0], hex(arrival))
+            (name, hex(arrival))
             for load, arrival in machine_code.arrivals_ahead_of_loads(code)
             if load < end_of_math and ".RED." not in code[arrival].text
         ]

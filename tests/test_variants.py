@@ -14,6 +14,7 @@ import fp8blk
 import kernel_tour
 from example_calls import as_tuple
 from guard_bands import guarded
+from launches import launched_by
 from oracle import assert_same_bits
 from planned_cases import H100, cases_by_path, lean_cases_by_path
 from processes import return_spare_memory
@@ -110,11 +111,8 @@ def test_experts_at_the_sizes_of_every_path(check):
 
 @pytest.mark.gpu
 def test_the_tour_launches_every_kernel():
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for stop in kernel_tour.stops("cuda", torch.cuda.current_device()):
-            stop.run(**stop.arguments())
-        torch.cuda.synchronize()
-    launched = {torch._C._demangle(event.name()) for event in profile.profiler.kineto_results.events()}
+    stops = kernel_tour.stops("cuda", torch.cuda.current_device())
+    launched = set(launched_by(lambda stop=stop: stop.run(**stop.arguments()) for stop in stops))
     compiled = compiled_kernels("sm_{}{}a".format(*torch.cuda.get_device_capability()))
     assert compiled
     missed = sorted(set(map(torch._C._demangle, compiled)) - launched)

@@ -137,11 +137,11 @@ PYBIND11_MODULE(fp8blk_host, module) {
            })
       .def("first_tile",
            [](const PlanRequest& request, const Plan& plan, int cluster, int rank) {
+             const int tile_rank = plan.splits > 1 ? 0 : rank;
              const Tile tile =
                  FirstWave::covers(request.shape, plan)
-                     ? FirstWave(request.shape, plan).tile(plan.grid(), cluster, plan.splits > 1 ? 0 : rank)
-                     : TileScheduler(request.shape, plan.grid(), {})
-                           .locate_dense(cluster, plan.splits > 1 ? 0 : rank);
+                     ? FirstWave(request.shape, plan).tile(plan.grid(), cluster, tile_rank)
+                     : TileScheduler(request.shape, plan.grid(), {}).locate_dense(cluster, tile_rank);
              return std::bit_cast<std::array<int, 4>>(tile);
            })
       .def("streamed_pieces", [](const PlanRequest& request, const Plan& plan) {

@@ -43,11 +43,15 @@ EXPERTS = (
     (128, 2048, 768),
     (8, 1536, 2048),
     (16, 4096, 512),
+    (16, 3072, 4096),
+    (16, 4096, 1536),
+    (64, 512, 7168),
+    (64, 7168, 256),
 )
 
 # Each of those layers is tried with a number of rows from each range.
-ROW_RANGES = ((1, 16), (17, 64), (65, 160), (161, 600), (601, 6000))
-MOST_PRODUCTS = 3e11  # larger problems take long, and get the same plans
+ROW_RANGES = ((1, 16), (17, 64), (65, 160), (161, 600), (601, 1500), (1501, 6000))
+MOST_PRODUCTS = 6e11  # larger problems take long, and get the same plans
 
 
 class Problem(NamedTuple):

@@ -7,8 +7,11 @@
 #include <algorithm>
 #include <cstdio>
 #include <iostream>
+#include <numeric>
 #include <random>
 #include <sstream>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "common/cuda_error.h"
@@ -95,14 +98,17 @@ __global__ void scan_result(GemmParams p, TileScheduler scheduler, Verdict* verd
 struct Case {
   GemmShape shape;
   int quantize;  // time `linear` rather than `gemm`
+  int num_sms;   // which the plan keeps to
   sm90::Plan plan;
+
+  auto problem() const { return std::tie(shape, quantize, num_sms); }
 };
 
 std::istream& operator>>(std::istream& in, Case& c) {
-  int routing, num_sms;  // the plan keeps to the latter
+  int routing;
   GemmShape& s = c.shape;
   sm90::Plan& p = c.plan;
-  in >> routing >> s.batches >> s.m >> s.n >> s.k >> s.block_n >> s.block_k >> c.quantize >> num_sms >>
+  in >> routing >> s.batches >> s.m >> s.n >> s.k >> s.block_n >> s.block_k >> c.quantize >> c.num_sms >>
       p.variant >> p.splits >> p.cluster_rows >> p.cluster_columns >> p.band >> p.stages >> p.clusters >>
       p.single_tile >> p.prefetch_blocks >> p.prefetch_rows >> p.prefetch_depth >> p.stream_weights >>
       p.quantizer_sms >> p.quantizer_starts_wide >> p.quantizers_share_blocks;
@@ -110,62 +116,83 @@ std::istream& operator>>(std::istream& in, Case& c) {
   return in;
 }
 
+// A plan's calls, captured and checked.
+struct Trial {
+  std::string line;
+  cudaGraphExec_t replay;
+  int calls;
+  Verdict verdict;
+};
+
 class Bench {
  public:
   Bench() {
     CHECK(cudaStreamCreate(&stream_));
     CHECK(cudaMalloc(&verdict_, sizeof(Verdict)));
     CHECK(cudaMalloc(&rows_, 4096 * sizeof(int)));
-    for (cudaEvent_t& event : events_) CHECK(cudaEventCreate(&event));
   }
 
-  // Prints microseconds, relative error, unwritten elements and the result's hash.
-  void measure(Case c) {
+  Trial prepare(const std::string& line, Case c) {
     const double mean_rows = c.shape.m;
     route(c.shape);
     const GemmShape& s = c.shape;
     const int64_t weight_bytes = int64_t{s.batches} * s.n * s.k;
     const int copies = std::min(ceil_div(kRotatedBytes, weight_bytes), int64_t{128});
     const double rough = 3 + std::max(weight_bytes / 3e6, 2 * mean_rows * weight_bytes / 1.4e9);
-    const int calls = round_up(std::max(int(400 / rough), 2), copies);
+    Trial trial{.line = line, .calls = round_up(std::max(int(400 / rough), 2), copies)};
 
     cudaGraph_t graph;
-    cudaGraphExec_t replay;
     CHECK(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
-    for (int i = calls; i-- > 0;) run(c, params(s, i % copies), /*last=*/i == 0);
+    for (int i = trial.calls; i-- > 0;) run(c, params(s, i % copies), /*last=*/i == 0);
     CHECK(cudaStreamEndCapture(stream_, &graph));
-    CHECK(cudaGraphInstantiate(&replay, graph));
+    CHECK(cudaGraphInstantiate(&trial.replay, graph));
+    CHECK(cudaGraphDestroy(graph));
 
     const GemmParams p = params(s, 0);
     const int64_t out_rows = int64_t{s.m} * (s.routing == Routing::kMasked ? s.batches : 1);
     CHECK(cudaMemsetAsync(out_, 0xFF, out_rows * s.n * 2, stream_));
     CHECK(cudaMemsetAsync(verdict_, 0, sizeof(Verdict), stream_));
-    for (cudaEvent_t event : events_) {
-      CHECK(cudaGraphLaunch(replay, stream_));
-      CHECK(cudaEventRecord(event, stream_));
-    }
+    CHECK(cudaGraphLaunch(trial.replay, stream_));
     if (c.quantize) quantize(p, /*last=*/true);
     const TileScheduler scheduler(s, c.plan.grid(), p.rows);
     compare_samples<<<kSamples, 32, 0, stream_>>>(p, scheduler, verdict_);
     scan_result<<<dim3(ceil_div(1024, s.batches), s.batches), 256, 0, stream_>>>(p, scheduler, verdict_);
-    Verdict verdict;
-    CHECK(cudaMemcpyAsync(&verdict, verdict_, sizeof(Verdict), cudaMemcpyDeviceToHost, stream_));
+    CHECK(cudaMemcpyAsync(&trial.verdict, verdict_, sizeof(Verdict), cudaMemcpyDeviceToHost, stream_));
+    CHECK(cudaStreamSynchronize(stream_));
+    return trial;
+  }
+
+  // Races one problem's plans, each round in a new order, so that all meet the same power limit. Prints
+  // microseconds, relative error, unwritten elements and the result's hash.
+  void race(const std::vector<Trial>& trials) {
+    std::vector<int> order(kRounds * trials.size());
+    for (auto round = order.begin(); round != order.end(); round += trials.size()) {
+      std::iota(round, round + trials.size(), 0);
+      std::shuffle(round, round + trials.size(), shuffler_);
+    }
+    while (events_.size() <= order.size()) CHECK(cudaEventCreate(&events_.emplace_back()));
+    CHECK(cudaEventRecord(events_[0], stream_));
+    for (size_t i = 0; i < order.size(); ++i) {
+      CHECK(cudaGraphLaunch(trials[order[i]].replay, stream_));
+      CHECK(cudaEventRecord(events_[i + 1], stream_));
+    }
     CHECK(cudaStreamSynchronize(stream_));
 
-    float milliseconds[kRounds];
-    for (int i = 0; i < kRounds; ++i)
-      CHECK(cudaEventElapsedTime(&milliseconds[i], events_[i], events_[i + 1]));
-    std::sort(milliseconds, milliseconds + kRounds);
-    std::printf("%.3f %.2e %u %u", 1e3 * milliseconds[kRounds / 2] / calls,
-                std::sqrt(verdict.squared_error / verdict.squared_value), verdict.unwritten, verdict.hash);
-    // Lets the GPU cool, or its power limit would slow the later cases.
-    if (rough > 20) usleep(1e3 * milliseconds[0] * kRounds * 2);
-    CHECK(cudaGraphExecDestroy(replay));
-    CHECK(cudaGraphDestroy(graph));
+    std::vector<std::vector<float>> milliseconds(trials.size());
+    for (size_t i = 0; i < order.size(); ++i)
+      CHECK(cudaEventElapsedTime(&milliseconds[order[i]].emplace_back(), events_[i], events_[i + 1]));
+    for (size_t i = 0; i < trials.size(); ++i) {
+      const auto& [line, replay, calls, verdict] = trials[i];
+      std::ranges::sort(milliseconds[i]);
+      std::printf("%s : %.3f %.2e %u %u\n", line.c_str(), 1e3 * milliseconds[i][kRounds / 2] / calls,
+                  std::sqrt(verdict.squared_error / verdict.squared_value), verdict.unwritten, verdict.hash);
+      CHECK(cudaGraphExecDestroy(replay));
+    }
+    std::fflush(stdout);
   }
 
  private:
-  static constexpr int kRounds = 3;
+  static constexpr int kRounds = 5;
 
   // For expert products, m comes in as the mean rows of an expert: each gets from half to one and a half
   // times that.
@@ -232,7 +259,8 @@ class Bench {
   int* rows_;
   Verdict* verdict_;
   cudaStream_t stream_;
-  cudaEvent_t events_[kRounds + 1];
+  std::vector<cudaEvent_t> events_;
+  std::mt19937 shuffler_;
 };
 
 }  // namespace
@@ -241,12 +269,15 @@ int main() {
   Bench bench;
   std::printf("clusters");
   for (const int clusters : sm90::capacity_of(0).clusters) std::printf(" %d", clusters);
-  for (std::string line; std::printf("\n"), std::getline(std::cin, line);) {
+  std::printf("\n");
+  std::vector<Trial> trials;
+  Case last{};
+  for (std::string line; std::getline(std::cin, line);) {
     Case c;
     std::istringstream(line) >> c;
-    std::printf("%s : ", line.c_str());
-    std::fflush(stdout);
-    alarm(5);  // a deadlocked kernel ends the program, with its line the last one printed
-    bench.measure(c);
+    alarm(5);  // a deadlocked kernel ends the program, in the problem after the last one printed
+    if (c.problem() != last.problem()) bench.race(std::exchange(trials, {}));
+    trials.push_back(bench.prepare(line, last = c));
   }
+  bench.race(trials);
 }

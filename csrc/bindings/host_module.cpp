@@ -167,5 +167,6 @@ PYBIND11_MODULE(fp8blk_host, module) {
   });
   module.def("widened_streams", widened_streams);
   module.def("divide", [](uint32_t value, uint32_t divisor) { return Divisor(divisor).divide(value); });
-  module.def("split_point", split_point);
+  module.def("split_point",
+             [](int k_blocks, int splits, int rank) { return split_point(k_blocks, Divisor(splits), rank); });
 }

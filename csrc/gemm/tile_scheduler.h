@@ -127,6 +127,8 @@ struct alignas(8) BlockRange {
 };
 
 // The first K block of one of the `splits` CTAs that share a tile.
-constexpr int split_point(int k_blocks, int splits, int rank) { return k_blocks * rank / splits; }
+FP8BLK_HOST_DEVICE int split_point(int k_blocks, Divisor splits, int rank) {
+  return splits.divide(k_blocks * rank);
+}
 
 }  // namespace fp8blk

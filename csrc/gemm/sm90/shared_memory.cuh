@@ -72,9 +72,8 @@ struct ClusterRole {
     cluster = args.cluster_size.divide(blockIdx.x);
     split_rank = args.plan.splits > 1 ? rank : 0;
     tile_rank = rank - split_rank;
-    // As split_point has it.
-    blocks = {int(args.cluster_size.divide(args.cluster_blocks * split_rank)),
-              int(args.cluster_size.divide(args.cluster_blocks * (split_rank + 1)))};
+    blocks = {split_point(args.cluster_blocks, args.cluster_size, split_rank),
+              split_point(args.cluster_blocks, args.cluster_size, split_rank + 1)};
   }
 };
 

@@ -69,7 +69,7 @@ void launch_gemm(const GemmParams& params, const WideOperand& wide, const Plan& 
   args.layout = plan.layout();
   args.units = args.scheduler.count_units(0, params.shape.batches);
   for (int rank = 0; rank <= plan.splits; ++rank)
-    args.split_points[rank] = split_point(params.shape.k_blocks(), plan.splits, rank);
+    args.split_points[rank] = split_point(params.shape.k_blocks(), Divisor(plan.splits), rank);
   args.block_n = Divisor(params.shape.block_n);
   args.splits = Divisor(plan.splits);
   args.wide = wide;

@@ -90,6 +90,7 @@ def _example_stops(device):
         yield stop("silu_mul_quantize", dtype=dtype, striding=striding, masked_m=None)
     for dtype, weight in itertools.product(FLOATS, FLOATS):
         yield stop("rms_norm_quantize", dtype=dtype, weight=weight)
+    yield from (stop("rms_norm_quantize", dtype=dtype, striding="misaligned") for dtype in FLOATS)
     for dtype in FLOATS:
         yield stop("moe", dtype=dtype, topk_ids=torch.int32, activation="gelu")
         yield stop("moe", dtype=dtype, striding="misaligned")

@@ -107,6 +107,23 @@ def test_rms_norm(device, dtype, group_size):
             assert_quantization_of(rms_norm(h, weight, 0.01), q, scales, group_size, scale_format, note)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("scale_format", "layout"), STORAGES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_usual_norm_has_the_bits_of_the_general_one(dtype, scale_format, layout):
+    keywords = {"scale_format": scale_format, "scale_layout": layout}
+    for shape in [(1, 16), (3, 144), (70, 640), (2, 5, 5120), (5, 8176), (5, 8192)]:
+        x, residual = torch.randn(2, *shape, device="cuda").to(dtype)
+        x[..., 1], residual[..., 1] = -0.0, -0.0
+        x[..., 2], residual[..., 2] = torch.finfo(dtype).smallest_normal / 4, 0
+        weight = torch.randn(shape[-1], device="cuda").to(dtype)
+        for given in (residual, None):
+            usual = fp8blk.rms_norm_quantize(x, weight, given, **keywords)
+            general = fp8blk.rms_norm_quantize(x, restrided(weight, "misaligned"), given, **keywords)
+            for result, expected in zip(usual, general, strict=True):
+                assert_same_bits(result, expected, f"{shape}, residual {given is not None}")
+
+
 @pytest.mark.parametrize("striding", STRIDINGS)
 def test_strides(device, striding):
     for shape in [(5, 512), (2, 3, 262)]:

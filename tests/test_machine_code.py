@@ -135,10 +135,11 @@ def test_no_buffer_of_scales_is_freed_before_it_has_been_read():
         code = machine_code.decoded(text)
         end_of_math = max(address for address, each in code.items() if "WARPGROUP.DEPBAR" in each.text)
         # A reduction frees a stage of codes, whose wgmmas have ended; the loads then are for the next one.
+        # An arrival that announces bytes, and so lacks A1T0, frees nothing.
         early += [
             (name, hex(arrival))
             for load, arrival in machine_code.arrivals_ahead_of_loads(code)
-            if load < end_of_math and ".RED." not in code[arrival].text
+            if load < end_of_math and "TRANS64.A1T0" in code[arrival].text
         ]
     assert early == []
 

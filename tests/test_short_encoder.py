@@ -1,4 +1,4 @@
-"""The GPU quantizes bf16 and fp16 without dividing. Every value beside every largest magnitude is tried."""
+"""The GPU quantizes without dividing. Every 16-bit value beside every largest magnitude is tried."""
 
 import pytest
 import torch
@@ -32,3 +32,13 @@ def test_codes_and_scales_are_those_of_dividing(dtype, scale_format):
         divided = (x.float().view(len(x), -1, _GROUP) / scales[..., None]).clamp(-448, 448)
         expected = divided.to(torch.float8_e4m3fn).flatten(1)
         assert torch.equal(codes.view(torch.uint8), expected.view(torch.uint8))
+
+
+@pytest.mark.parametrize("exponent", [-30, 0, 127])
+def test_every_fp32_significand_gives_the_scale_of_dividing(exponent):
+    largest = (torch.arange(1 << 23, dtype=torch.int32) + (127 + exponent << 23)).view(torch.float32)
+    x = largest.cuda()[:, None] * torch.linspace(-1, 0.9, 32, device="cuda")
+    codes, scales = fp8blk.quantize(x, 32)
+    assert torch.equal(scales.cpu().flatten(), largest / 448)
+    expected = (x / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+    assert torch.equal(codes.view(torch.uint8), expected.view(torch.uint8))

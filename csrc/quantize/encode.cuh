@@ -33,8 +33,25 @@ __device__ __forceinline__ float round_up_to_power_of_two(float scale) {
   return __uint_as_float(bits <= kLeastScaleBits ? kLeastScaleBits : (bits + 0x7FFFFF) & 0x7F800000);
 }
 
+// Correctly rounded from 2^-50 up, with no branch: a seventh is never close to a tie.
+__device__ __forceinline__ float over_largest_code(float value) {
+  constexpr float kHigh = 1 / kLargestCode, kLow = 1 / double{kLargestCode} - kHigh;
+  return __fmaf_rn(value, kHigh, __fmul_rn(value, kLow));
+}
+
+// What __frcp_rn does between 2^-126 and 2^124, without its branch for other values.
+__device__ __forceinline__ float reciprocal_of(float scale) {
+  float estimate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(scale));
+  return __fmaf_rn(estimate, -__fmaf_rn(scale, estimate, -1), estimate);
+}
+
+// An eps of 2^-50 or more rules out tiny scales.
+template <bool kTinyScales = true>
 __device__ __forceinline__ float scale_for(float amax, float eps, ScaleFormat format) {
-  float scale = fmaxf(__fdiv_rn(fmaxf(amax, eps), kLargestCode), __uint_as_float(kLeastScaleBits));
+  const float floored = fmaxf(amax, eps);
+  float scale = kTinyScales ? fmaxf(__fdiv_rn(floored, kLargestCode), __uint_as_float(kLeastScaleBits))
+                            : over_largest_code(floored);
   if (format != ScaleFormat::kFloat32) scale = round_up_to_power_of_two(scale);
   return amax <= FLT_MAX ? scale : __uint_as_float(kNanBits);
 }
@@ -67,7 +84,7 @@ __device__ __forceinline__ uint4 encode_strip(Strip& values, float scale) {
   }
   // One correction by the remainder gives the correctly rounded quotient, with one reciprocal for the
   // strip. The signs are placed so that -0 stays -0.
-  const float reciprocal = __frcp_rn(scale);
+  const float reciprocal = reciprocal_of(scale);
 #pragma unroll
   for (float& value : values) {
     const float estimate = __fmul_rn(value, reciprocal);
@@ -106,7 +123,6 @@ struct QuantizedStrip {
 };
 
 // Quantizes groups that each lie in `lanes` neighbouring lanes. The whole warp must call.
-// An eps of 2^-50 or more rules out tiny scales.
 template <bool kTinyScales = true>
 __device__ __forceinline__ QuantizedStrip quantize_strip(Strip& values, int lanes, float eps,
                                                          ScaleFormat format) {
@@ -116,7 +132,7 @@ __device__ __forceinline__ QuantizedStrip quantize_strip(Strip& values, int lane
     even = max_or_nan(even, fabsf(values[i]));
     odd = max_or_nan(odd, fabsf(values[i + 1]));
   }
-  const float scale = scale_for(max_over_lanes(max_or_nan(even, odd), lanes), eps, format);
+  const float scale = scale_for<kTinyScales>(max_over_lanes(max_or_nan(even, odd), lanes), eps, format);
   return {encode_strip<kTinyScales>(values, scale), scale};
 }
 

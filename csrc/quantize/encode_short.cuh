@@ -32,13 +32,9 @@ template <Element kElement>
 class ShortEncoder {
  public:
   __device__ __forceinline__ ShortEncoder(uint32_t magnitudes, ScaleFormat format) {
-    constexpr float kHigh = 1 / kLargestCode, kLow = 1 / double{kLargestCode} - kHigh;
     const float amax =
         bits_to_float(larger_magnitudes<kElement>(magnitudes, magnitudes >> 16) & 0x7FFF, kElement);
-    const float floored = fmaxf(amax, kDefaultEps);
-    scale = __fmaf_rn(floored, kHigh, __fmul_rn(floored, kLow));
-    if (format != ScaleFormat::kFloat32) scale = round_up_to_power_of_two(scale);
-    if (!(amax <= FLT_MAX)) scale = __uint_as_float(kNanBits);
+    scale = scale_for</*kTinyScales=*/false>(amax, kDefaultEps, format);
     // Two steps down from an estimate that is within one, so that `low_` is positive and -0 stays -0.
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(high_) : "f"(scale));
     high_ = __uint_as_float(__float_as_uint(high_) - 2);

@@ -21,6 +21,25 @@ __device__ __forceinline__ float sum_over_cta(float value) {
   return sum_over_warp(threadIdx.x % 32 < blockDim.x / 32 ? of_warps[threadIdx.x % 32] : 0);
 }
 
+__device__ __forceinline__ float add_squares(float squares, const Strip& values) {
+#pragma unroll
+  for (const float value : values) squares = __fmaf_rn(value, value, squares);
+  return squares;
+}
+
+// The whole CTA calls, each thread with its share of the row's squares.
+__device__ __forceinline__ float inverse_rms(const RmsNormParams& norm, float squares) {
+  return rsqrtf(sum_over_cta(squares) / int(norm.quantize.shape.columns) + norm.norm_eps);
+}
+
+template <Element kElement>
+__device__ __forceinline__ void normalize(Strip& values, const RawStrip<kElement>& weight, float factor) {
+  Strip weights;
+  weight.widen(weights);
+#pragma unroll
+  for (int i = 0; i < kStrip; ++i) values[i] = values[i] * factor * weights[i];
+}
+
 template <Element kElement, Element kWeightElement>
 __global__ void __launch_bounds__(kMaxThreads, kElement == Element::kFloat32 ? 1 : 2)
     rms_norm_quantize(const __grid_constant__ RmsNormParams norm, int strips) {
@@ -55,21 +74,72 @@ __global__ void __launch_bounds__(kMaxThreads, kElement == Element::kFloat32 ? 1
     if (place.column < columns)
       kept.store(norm.sum.at(place.batch, place.row, place.column), columns - place.column);
     kept.widen(values);
-#pragma unroll
-    for (int i = 0; i < kStrip; ++i) squares += values[i] * values[i];
+    squares = add_squares(squares, values);
   }
 
-  const float factor = rsqrtf(sum_over_cta(squares) / columns + norm.norm_eps);
+  const float factor = inverse_rms(norm, squares);
   for (int first = 0; first < strips; first += blockDim.x) {
     const StripPlace place = place_of(first + threadIdx.x);
     if (first > 0)
       kept = load_strip<kElement>(norm.sum, place, columns), weight = load_weight(first + threadIdx.x);
-    Strip values, weights;
-    kept.widen(values), weight.widen(weights);
-#pragma unroll
-    for (int i = 0; i < kStrip; ++i) values[i] = values[i] * factor * weights[i];
+    Strip values;
+    kept.widen(values);
+    normalize(values, weight, factor);
     store_strip(params, place, quantize_strip(params, values));
   }
+}
+
+// Rounds as adding in fp32 and then rounding does.
+template <Element kElement>
+__device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
+  if constexpr (kElement == Element::kBFloat16) {
+    asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
+// The usual case: one aligned matrix, one 16-bit type, and a thread for each strip of a row.
+bool is_usual(const RmsNormParams& norm, int strips) {
+  const QuantizeParams& params = norm.quantize;
+  return is_regular(params) && params.shape.batches == 1 && params.shape.block_columns == kBlockK &&
+         strips <= kMaxThreads && bytes_of(params.x.element) == 2 &&
+         norm.weight.element == params.x.element && norm.weight.has_aligned_rows(2) &&
+         norm.sum.has_aligned_rows(2) && (norm.residual.data == nullptr || norm.residual.has_aligned_rows(2));
+}
+
+// Gives the bits of the kernel above, in a fraction of its instructions.
+template <Element kElement>
+__global__ void __launch_bounds__(kMaxThreads, 3)
+    usual_rms_norm_quantize(const __grid_constant__ RmsNormParams norm, int strips) {
+  const QuantizeParams& params = norm.quantize;
+  const int columns = params.shape.columns, column = threadIdx.x * kStrip;
+  const auto strip_of = [&](const View& view) { return view.row(0, blockIdx.x) + 2 * column; };
+  const StripTarget target(params, {0, blockIdx.x, column, threadIdx.x < strips});
+  const char* own_weights = norm.weight.data + 2 * column;
+  let_next_kernel_start();
+  if (blockIdx.x == 0 && column < columns) asm volatile("prefetch.global.L2 [%0];" ::"l"(own_weights));
+  wait_for_previous_kernel();
+
+  RawStrip<kElement> sum, weight;
+  sum.clear(), weight.clear();
+  if (column < columns) {
+    sum.load_aligned(strip_of(params.x)), weight.load_aligned(own_weights);
+    if (norm.residual.data != nullptr) {
+      RawStrip<kElement> residual;
+      residual.load_aligned(strip_of(norm.residual));
+#pragma unroll
+      for (int i = 0; i < kStrip / 2; ++i)
+        sum.words[i] = add_pairs<kElement>(sum.words[i], residual.words[i]);
+    }
+    sum.store_aligned(strip_of(norm.sum));
+  }
+  Strip values;
+  sum.widen(values);
+  normalize(values, weight, inverse_rms(norm, add_squares(0, values)));
+  target.store(params,
+               quantize_strip</*kTinyScales=*/false>(values, kBlockK / kStrip, params.eps, params.format));
 }
 
 }  // namespace
@@ -78,6 +148,11 @@ void launch_rms_norm_quantize(const RmsNormParams& params, cudaStream_t stream) 
   const BlockShape& shape = params.quantize.shape;
   const int strips = strips_in_row(params.quantize);
   const int threads = round_up(ceil_div(strips, ceil_div(strips, kMaxThreads)), 32);
+  if (is_usual(params, strips)) {
+    return launch(params.weight.element == Element::kBFloat16 ? usual_rms_norm_quantize<Element::kBFloat16>
+                                                              : usual_rms_norm_quantize<Element::kFloat16>,
+                  {dim3(shape.rows), threads}, stream, params, strips);
+  }
   with_float_type(params.quantize.x.element, [&](auto element) {
     with_float_type(params.weight.element, [&](auto weight_element) {
       launch(rms_norm_quantize<decltype(element)::value, decltype(weight_element)::value>,

@@ -25,6 +25,13 @@ struct RawStrip {
     }
   }
 
+  __device__ __forceinline__ void store_aligned(char* address) const {
+#pragma unroll
+    for (int i = 0; i < kBytes; ++i)
+      reinterpret_cast<uint4*>(address)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2],
+                                              words[4 * i + 3]};
+  }
+
   __device__ __forceinline__ void clear() {
 #pragma unroll
     for (uint32_t& word : words) word = 0;
@@ -43,14 +50,7 @@ struct RawStrip {
 
   // Writes the first `count` values side by side.
   __device__ __forceinline__ void store(char* address, int count) const {
-    if (is_vector(address, kBytes, count)) {
-#pragma unroll
-      for (int i = 0; i < kBytes; ++i) {
-        reinterpret_cast<uint4*>(address)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2],
-                                                words[4 * i + 3]};
-      }
-      return;
-    }
+    if (is_vector(address, kBytes, count)) return store_aligned(address);
 #pragma unroll
     for (int i = 0; i < kStrip; ++i) {
       if (i < count) reinterpret_cast<Bits*>(address)[i] = words[i * kBytes / 4] >> shift(i);

@@ -9,32 +9,38 @@
 
 namespace fp8blk::sm90 {
 
-// A lane's share of one of its two rows. The row lies in four lanes, which have two values of each fragment.
-struct GatedRow {
-  static constexpr int kStrips = kBlockK / 4 / kStrip;
-  Strip values[kStrips];
-  float amax = 0;
-};
-
 template <Element kElement>
 __device__ __forceinline__ float as_stored(float value) {
   if constexpr (kElement == Element::kBFloat16) return __uint_as_float(pack_pair(0, value, kElement));
   return bits_to_float(pack_pair(value, 0, kElement), kElement);
 }
 
+// Quantizes one of a lane's two rows into shared memory, and returns its scale. The row lies in four lanes,
+// which have two values of each fragment. It has no branch, so that the two rows' latencies overlap.
 template <class T, Element kElement>
-__device__ __forceinline__ void activate_rows(const Accumulator<T>& sum, float upper_factor,
-                                              float lower_factor, GatedRow (&rows)[2]) {
-  static_assert(T::kFragments * 2 == GatedRow::kStrips * kStrip);
+__device__ __forceinline__ float stage_gated_row(const Accumulator<T>& sum, int half, float factor,
+                                                 char* staged) {
+  constexpr int kStrips = T::kFragments * 2 / kStrip;
+  Strip values[kStrips];
+  float amax = 0;
 #pragma unroll
-  for (int i = 0; i < 4 * T::kFragments; ++i) {
-    const int half = i / 2 % 2, place = i / 4 * 2 + i % 2;
-    const float factor = half == 0 ? upper_factor : lower_factor;
+  for (int place = 0; place < kStrips * kStrip; ++place) {
+    const int i = place / 2 * 4 + half * 2 + place % 2;
     const float value = activate<Activation::kSilu>(as_stored<kElement>(sum[0][i]) * factor) *
                         (as_stored<kElement>(sum[1][i]) * factor);
-    rows[half].values[place / kStrip][place % kStrip] = value;
-    rows[half].amax = max_or_nan(rows[half].amax, fabsf(value));
+    values[place / kStrip][place % kStrip] = value;
+    amax = max_or_nan(amax, fabsf(value));
   }
+  const float scale =
+      scale_for</*kTinyScales=*/false>(max_over_lanes(amax, 4), kDefaultEps, ScaleFormat::kFloat32);
+#pragma unroll
+  for (int strip = 0; strip < kStrips; ++strip) {
+    const uint4 codes = encode_strip</*kTinyScales=*/false>(values[strip], scale);
+    char* to = staged + (8 * half + lane_index() % 8) * kGatedPitch + (4 * strip + lane_index() / 8) * 16;
+    cute::SM90_U32x4_STSM_N::copy(codes.x, codes.y, codes.z, codes.w,
+                                  *reinterpret_cast<cute::uint128_t*>(to));
+  }
+  return scale;
 }
 
 // Each 16 staged codes are two fragments' pairs in turn.
@@ -44,50 +50,50 @@ __device__ __forceinline__ uint4 in_column_order(uint4 codes) {
           __byte_perm(codes.x, codes.y, kHigh), __byte_perm(codes.z, codes.w, kHigh)};
 }
 
-template <class T>
-__device__ __forceinline__ void store_gated_tile(const Arguments& args, const Tile& tile,
+template <class T, Element kElement, bool kHasFactors>
+__device__ __forceinline__ void store_gated_rows(const Arguments& args, const Tile& tile,
                                                  const Accumulator<T>& sum, int warp) {
   const GemmParams& params = args.params;
-  const int top = tile.row + 16 * warp, group = tile.column / T::kWeights, lane = lane_index();
-  if (top >= tile.row_end || tile.column >= params.shape.n) return;
-
-  GatedRow rows[2];
+  const unsigned top = tile.row + 16 * warp, group = unsigned(tile.column) / T::kWeights, lane = lane_index();
+  const unsigned row_end = tile.row_end;
   const float* factors = params.gate.row_factors;
   const auto factor = [&](int half) {
-    return factors != nullptr ? __ldcg(factors + min(top + 8 * half + lane / 4, tile.row_end - 1)) : 1;
+    return kHasFactors && factors != nullptr ? __ldcg(factors + min(top + 8 * half + lane / 4, row_end - 1))
+                                             : 1;
   };
-  if (params.gate.rounded_to != Element::kBFloat16) {
-    activate_rows<T, Element::kFloat16>(sum, factor(0), factor(1), rows);
-  } else if (factors != nullptr) {
-    activate_rows<T, Element::kBFloat16>(sum, factor(0), factor(1), rows);
-  } else {
-    activate_rows<T, Element::kBFloat16>(sum, 1, 1, rows);
-  }
-  const float amax[] = {max_over_lanes(rows[0].amax, 4), max_over_lanes(rows[1].amax, 4)};
-  const float scales[] = {scale_for(amax[0], kDefaultEps, ScaleFormat::kFloat32),
-                          scale_for(amax[1], kDefaultEps, ScaleFormat::kFloat32)};
-
+  const float upper_factor = factor(0), lower_factor = factor(1);
+  const unsigned scale_row = top + lane % 4 * 8 + lane / 4;
+  char* scale_to = params.gate.scales.at(0, scale_row, group);
+  char* to = params.out.row(0, top + lane / 8) + group * kBlockK + lane % 8 * 16;
   char* staged = Shared<T>{args.layout}.staging() + 16 * warp * kGatedPitch;
+
   __syncwarp();  // the tile before has left
-#pragma unroll
-  for (int i = 0; i < 2 * GatedRow::kStrips; ++i) {
-    const int half = i / GatedRow::kStrips, strip = i % GatedRow::kStrips;
-    const uint4 codes = encode_strip</*kTinyScales=*/false>(rows[half].values[strip], scales[half]);
-    char* to = staged + (8 * half + lane % 8) * kGatedPitch + (4 * strip + lane / 8) * 16;
-    cute::SM90_U32x4_STSM_N::copy(codes.x, codes.y, codes.z, codes.w,
-                                  *reinterpret_cast<cute::uint128_t*>(to));
-  }
-  if (const int row = top + lane % 4 * 8 + lane / 4; lane % 4 < 2 && row < tile.row_end)
-    *reinterpret_cast<float*>(params.gate.scales.at(0, row, group)) = lane % 4 == 0 ? scales[0] : scales[1];
+  const float upper_scale = stage_gated_row<T, kElement>(sum, 0, upper_factor, staged);
+  const float lower_scale = stage_gated_row<T, kElement>(sum, 1, lower_factor, staged);
   __syncwarp();
   uint4 codes[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     codes[i] = *reinterpret_cast<const uint4*>(staged + (4 * i + lane / 8) * kGatedPitch + lane % 8 * 16);
-  char* to = params.out.row(0, top + lane / 8) + group * kBlockK + lane % 8 * 16;
+  if (lane % 4 < 2 && scale_row < row_end)
+    *reinterpret_cast<float*>(scale_to) = lane % 4 == 0 ? upper_scale : lower_scale;
 #pragma unroll
   for (int i = 0; i < 4; ++i, to += 4 * params.out.row_stride) {
-    if (top + 4 * i + lane / 8 < tile.row_end) *reinterpret_cast<uint4*>(to) = in_column_order(codes[i]);
+    if (top + 4 * i + lane / 8 < row_end) *reinterpret_cast<uint4*>(to) = in_column_order(codes[i]);
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void store_gated_tile(const Arguments& args, const Tile& tile,
+                                                 const Accumulator<T>& sum, int warp) {
+  const GemmParams& params = args.params;
+  if (tile.row + 16 * warp >= tile.row_end || tile.column >= params.shape.n) return;
+  if (params.gate.rounded_to != Element::kBFloat16) {
+    store_gated_rows<T, Element::kFloat16, true>(args, tile, sum, warp);
+  } else if (params.gate.row_factors != nullptr) {
+    store_gated_rows<T, Element::kBFloat16, true>(args, tile, sum, warp);
+  } else {
+    store_gated_rows<T, Element::kBFloat16, false>(args, tile, sum, warp);
   }
 }
 

@@ -15,6 +15,7 @@ class Measurement(NamedTuple):
     problem: Problem
     plan: Any
     microseconds: float
+    sweep: Path
 
 
 def read(paths: list[Path]) -> Iterator[Measurement]:
@@ -33,16 +34,16 @@ def read(paths: list[Path]) -> Iterator[Measurement]:
                 candidates[problem] = {fields(each): each for each in problem.request().candidates()}
             if plan not in candidates[problem]:
                 raise SystemExit(f"the planner has changed since {path}, and no longer offers: {case}")
-            yield Measurement(problem, candidates[problem][plan], float(microseconds))
+            yield Measurement(problem, candidates[problem][plan], float(microseconds), path)
 
 
 class Sample:
-    """Measurements as arrays, grouped by problem. All times are logarithms."""
+    """Measurements as arrays, grouped by race: another sweep met other clocks. All times are logarithms."""
 
     def __init__(self, measurements: list[Measurement]) -> None:
-        problems = {problem: i for i, problem in enumerate(dict.fromkeys(m.problem for m in measurements))}
+        races = {race: i for i, race in enumerate(dict.fromkeys((m.problem, m.sweep) for m in measurements))}
         self.cases = [(m.problem.request(), m.plan) for m in measurements]
-        self.group = np.array([problems[m.problem] for m in measurements])
+        self.group = np.array([races[m.problem, m.sweep] for m in measurements])
         self.importance = np.array([1.0 + m.problem.counts_double() for m in measurements])
         self.measured = np.log([m.microseconds for m in measurements])
 

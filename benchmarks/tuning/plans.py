@@ -36,7 +36,8 @@ def main() -> None:
     parser.add_argument("--plans", type=int, default=21, help="for each problem")
     args = parser.parse_args()
     chooser = random.Random(args.seed)
-    for problem in list(problems(chooser)):
+    # From small to large, so that no problem meets the power limit that a larger one has left behind.
+    for problem in sorted(problems(chooser), key=lambda p: p.batches * p.m * p.n * p.k):
         for plan in plans_to_time(problem, args.plans, chooser):
             print(*problem, *fields(plan))
 

@@ -52,6 +52,7 @@ EXPERTS = (
 # Each of those layers is tried with a number of rows from each range.
 ROW_RANGES = ((1, 16), (17, 64), (65, 160), (161, 600), (601, 1500), (1501, 6000))
 MOST_PRODUCTS = 6e11  # larger problems take long, and get the same plans
+MOST_RESULTS = 1 << 28  # what the sweep has memory for
 
 
 class Problem(NamedTuple):
@@ -99,8 +100,9 @@ def problems(chooser: random.Random) -> Iterator[Problem]:
     for n, k in DEEPSEEK_V3 + QWEN3_32B:
         for m in USUAL_ROWS:
             yield from _dense(m, n, k)
-        for bounds in ROW_RANGES:
-            yield from _dense(rows(*bounds), n, k, chooser.choice((24, 64, 100, 112, 116, 120, 128)))
+        for least, most in ROW_RANGES:
+            m = min(rows(least, most), MOST_RESULTS // n)
+            yield from _dense(m, n, k, chooser.choice((24, 64, 100, 112, 116, 120, 128)))
     for batches, n, k in EXPERTS:
         for m in (2, 4, 8, 16, 32, 64, 128, 256, 1024):
             if batches * m <= 1 << 15:  # what the sweep has memory for
@@ -108,7 +110,7 @@ def problems(chooser: random.Random) -> Iterator[Problem]:
     layers = sorted({*_sharded_layers(), *OTHER_LAYERS, *DEEPSEEK_V3})
     for n, k in chooser.sample(layers, len(layers)):
         for m in (rows(*bounds) for bounds in ROW_RANGES):
-            if m * n * k > MOST_PRODUCTS:
+            if m * n * k > MOST_PRODUCTS or m * n > MOST_RESULTS:
                 continue
             yield from _dense(m, n, k)
             if chooser.random() < 0.1:

@@ -34,6 +34,8 @@ bool serves(const Variant& variant, const PlanRequest& request) {
   // Short tiles are for dealing one pass over the weights out evenly. No cluster may halve them.
   if (variant.is_short() && (shape.routing != Routing::kDense || request.expected_m > variant.tokens))
     return false;
+  // A third warpgroup is for rows that two could not take in one tile.
+  if (variant.math_groups > 2 && shape.m <= 2 * kSlabRows) return false;
   // An expert may get half as many rows again as expected, and its weights pass once for each of its tiles.
   const bool too_few = shape.routing != Routing::kDense && request.expected_m > variant.tokens * 2 / 3;
   if (variant.kind == Kind::kSwapped && too_few) return false;

@@ -118,6 +118,11 @@ constexpr Variant kVariants[] = {
     {Kind::kWide,        64, 128, 1, 2, 232, 232},
     {Kind::kSwapped,     16,  40, 1, 2,  80,  80},
     {Kind::kSwapped,     16,  56, 1, 2,  80,  80},
+    {Kind::kWide,       192,  64, 3, 2, 152,  56},
+    {Kind::kWide,       192,  80, 3, 1, 152,  56},
+    {Kind::kWide,       192,  96, 3, 1, 152,  56},
+    {Kind::kWide,       192, 112, 3, 1, 152,  56},
+    {Kind::kWide,       192, 128, 3, 1, 152,  56},
 };
 // clang-format on
 

@@ -13,8 +13,8 @@ template <class T>
 class Turns {
  public:
   __device__ __forceinline__ explicit Turns(int group)
-      : own_(recomputed_from(kFirstBarrier + group)),
-        next_(recomputed_from(kFirstBarrier + (group + 1) % T::kMathGroups)) {
+      : own_(recomputed_from(kFirstTurnBarrier + group)),
+        next_(recomputed_from(kFirstTurnBarrier + (group + 1) % T::kMathGroups)) {
     if (group == T::kMathGroups - 1) pass();
   }
 
@@ -27,7 +27,7 @@ class Turns {
 
  private:
   static constexpr bool kNeeded = T::kMathGroups > 1 && T::kBuffers == 1 && T::kSlabs == 1 && !T::kPaired;
-  static constexpr int kFirstBarrier = 2;  // after __syncthreads' and sync_math_warps'
+  static_assert(kFirstTurnBarrier + T::kMathGroups <= 16);
   const int own_, next_;
 };
 
@@ -62,6 +62,12 @@ class Mainloop {
 
  private:
   static constexpr int kPassAfter = 1;
+  // With one buffer a warpgroup must get from its last wgmma to its next within the others' turn. Large tiles
+  // then wait for the next stage while their own still run, though that holds this stage longer.
+  static constexpr bool kAcquiresAhead =
+      T::kBuffers == 1 && !T::kQuantizes && T::kMmaColumns >= 112 && T::kTokens * T::kWeights > 128 * 128;
+  // ptxas puts the other buffer's promotion right after the first wgmma, where a long one holds up the rest.
+  static constexpr bool kPromotesLast = T::kBuffers > 1 && T::kMmaColumns >= 112;
 
   __device__ __forceinline__ void issue(float (&partial)[T::kFragments * 4], uint32_t codes, int slab,
                                         int part) const {
@@ -82,6 +88,7 @@ class Mainloop {
       if (step == least(kPassAfter, kSteps - 1)) turns_.pass();
     }
     cute::warpgroup_commit_batch();
+    if constexpr (kPromotesLast) operands_.end_basic_block();
   }
 
   // Steps through the partial sums of `blocks` stages, unrolled over a chunk of scales. With two buffers one
@@ -120,6 +127,7 @@ class Mainloop {
     const auto advance = [&]<int kStep>(Constant<kStep> running, int first_block, bool whole_chunk) {
       constexpr Constant<kStep + 1> next;
       const uint32_t running_stage = stage;
+      if constexpr (kAcquiresAhead) acquire(next);
       const Factors<T> factors(scales);
       const bool ends_chunk = whole_chunk && next == kSteps;
       if (ends_chunk) operands_.release_chunk_after(scales), operands_.acquire_chunk();
@@ -128,6 +136,8 @@ class Mainloop {
       await(running);
       if constexpr (kBuffers > 1) {
         start(next), promote(running, factors, running_stage);
+      } else if constexpr (kAcquiresAhead) {
+        promote(running, factors, running_stage), start(next);
       } else {
         promote(running, factors, running_stage), acquire(next), start(next);
       }

@@ -33,6 +33,13 @@ class Operands {
     return stage;
   }
 
+  // A branch that is never taken. ptxas moves nothing from after it to between the wgmmas before it.
+  __device__ __forceinline__ void end_basic_block() const {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.u32 p, %0, 0; AGAIN: @p nanosleep.u32 1; @p bra.uni AGAIN; }" ::"r"(end_)
+        : "memory");
+  }
+
   // As wgmma takes an address.
   __device__ __forceinline__ uint32_t codes(uint32_t stage) const {
     return first_codes_ + stage * (T::kCodeBytes / 16 / kStep);

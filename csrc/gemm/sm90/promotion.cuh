@@ -46,15 +46,28 @@ struct PartialScales {
     } else if constexpr (T::kGated) {
       columns[0] = weights[slab];
     } else if constexpr (T::kWeightScales > 2) {
-#pragma unroll
-      for (int i = 0; i < T::kWeightScales; ++i) {
-        const float4 quad = reinterpret_cast<const float4*>(weights)[i / 4];
-        columns[i] = i % 4 == 0 ? quad.x : i % 4 == 1 ? quad.y : i % 4 == 2 ? quad.z : quad.w;
-      }
+      static_for<ceil_div(T::kWeightScales, 4)>([&](auto quad) { load_quad<4 * quad>(weights); });
     } else {
 #pragma unroll
       for (int i = 0; i < T::kWeightScales; ++i) columns[i] = weights[i];
     }
+  }
+
+ private:
+  // In one instruction: the compiler would take a float4 apart.
+  template <int kFirst>
+  __device__ __forceinline__ void load_quad(const float* weights) {
+    constexpr int kCount = least(T::kWeightScales - kFirst, 4);
+    float quad[4];
+    if constexpr (kCount == 1) {
+      quad[0] = weights[kFirst];
+    } else {
+      asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(quad[0]), "=f"(quad[1]), "=f"(quad[2]), "=f"(quad[3])
+                   : "r"(cute::cast_smem_ptr_to_uint(weights) + 4 * kFirst));
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) columns[kFirst + i] = quad[i];
   }
 };
 

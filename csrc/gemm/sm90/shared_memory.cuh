@@ -108,6 +108,7 @@ __device__ __forceinline__ Tile first_tile(const Arguments& args, const ClusterR
 // three meets them alone.
 constexpr int kSetUpWarps = 4;
 enum LoneWarp { kTmaWarp = 4, kFirstScaleWarp, kSecondScaleWarp };  // the barrier that it takes
+constexpr int kQuantizerBarrier = kSecondScaleWarp + 1, kFirstTurnBarrier = kQuantizerBarrier + 1;
 
 __device__ __forceinline__ void release_lone_warps() {
 #pragma unroll
@@ -121,7 +122,7 @@ __device__ __forceinline__ void meet_set_up_warps() {
 
 __device__ __forceinline__ void sync_quantizer_warps() {
   __syncwarp();
-  asm volatile("bar.sync %0, 128;" ::"n"(kSecondScaleWarp + 1) : "memory");
+  asm volatile("bar.sync %0, 128;" ::"n"(kQuantizerBarrier) : "memory");
 }
 
 // Once a warp has called both, it may use its peers' barriers too.

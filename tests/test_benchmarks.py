@@ -143,7 +143,7 @@ def test_each_entrant_is_judged_alone():
 
 
 def test_rounds_hold_every_entrant_in_changing_order():
-    rounds = torch.tensor(list(timing._interleaved(5))).view(-1, 5)
+    rounds = torch.tensor(list(timing._interleaved(5, 1 + timing.ROUNDS))).view(-1, 5)
     assert len(rounds) >= 10
     assert (rounds.sort().values == torch.arange(5)).all()
     assert len(rounds.unique(dim=0)) > 5

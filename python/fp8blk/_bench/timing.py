@@ -6,6 +6,8 @@
 - All replays are queued without waiting, so the host never holds the GPU up.
 - Each round replays every entrant once, in a new order: a power-limited GPU runs slower after a hungry
   kernel. An entrant's time is its median over the rounds.
+- Large products make the GPU lower its clock in steps, for about a tenth of a second. They are timed after
+  that, and for more rounds: one entrant's median could otherwise lie before a step and another's after it.
 """
 
 import gc
@@ -25,6 +27,7 @@ from .peers import NotInstalled
 from .results import Outcome
 
 ROUNDS = 9
+LARGE_FLOPS, LARGE_ROUNDS, SETTLING_MICROSECONDS = 5e10, 21, 150_000
 GRAPH_MICROSECONDS = 500
 HOST_CALLS = 200  # Far fewer launches than CUDA's queue holds, so that no call waits for the GPU.
 
@@ -75,6 +78,10 @@ def race(contest: Contest, graph_microseconds: float = GRAPH_MICROSECONDS) -> li
     estimate = 3 + max(contest.bytes_moved / 3e6, contest.flops / 1.4e9)
     calls = contest.copies * math.ceil(graph_microseconds / (estimate * contest.copies))
     graphs: list[tuple[Outcome, torch.cuda.CUDAGraph]] = []
+    warm_ups, rounds = 1, ROUNDS
+    if contest.flops >= LARGE_FLOPS:
+        warm_ups = math.ceil(SETTLING_MICROSECONDS / (estimate * calls * len(contest.entrants)))
+        rounds = LARGE_ROUNDS
 
     def prepare(entrant: Entrant, outcome: Outcome) -> Any:
         first = entrant.call(-1)  # Compiles, loads and refuses outside the capture.
@@ -89,7 +96,7 @@ def race(contest: Contest, graph_microseconds: float = GRAPH_MICROSECONDS) -> li
     with torch.cuda.stream(_capture_stream()):
         outcomes = checked_outcomes(contest, prepare)
         if gpu_is_usable():
-            medians = _median_replays([graph for _, graph in graphs])
+            medians = _median_replays([graph for _, graph in graphs], warm_ups, rounds)
             for (outcome, _), microseconds in zip(graphs, medians, strict=True):
                 outcome.value = microseconds / calls
     return outcomes
@@ -100,7 +107,7 @@ def race_on_host(contest: Contest) -> list[Outcome]:
     outcomes = checked_outcomes(contest, lambda entrant, _: entrant.call(-1))
     right = [(e, o) for e, o in zip(contest.entrants, outcomes, strict=False) if o.status == "ok"]
     samples: list[list[float]] = [[] for _ in right]
-    for index in _interleaved(len(right)):
+    for index in _interleaved(len(right), 1 + ROUNDS):
         call = right[index][0].call
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -112,25 +119,26 @@ def race_on_host(contest: Contest) -> list[Outcome]:
     return outcomes
 
 
-def _interleaved(entrants: int) -> Iterator[int]:
-    """The order of a warm-up round and the timed rounds."""
+def _interleaved(entrants: int, rounds: int) -> Iterator[int]:
     shuffler = random.Random(0)
-    for _ in range(1 + ROUNDS):
+    for _ in range(rounds):
         yield from shuffler.sample(range(entrants), entrants)
 
 
-def _median_replays(graphs: list[torch.cuda.CUDAGraph]) -> list[float]:
+def _median_replays(graphs: list[torch.cuda.CUDAGraph], warm_ups: int, rounds: int) -> list[float]:
     spans: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in graphs]
     start = torch.cuda.Event(enable_timing=True)
     start.record()
-    for index in _interleaved(len(graphs)):
+    for index in _interleaved(len(graphs), warm_ups + rounds):
         graphs[index].replay()
         end = torch.cuda.Event(enable_timing=True)
         end.record()
         spans[index].append((start, end))
         start = end
     torch.cuda.synchronize()
-    return [statistics.median(1e3 * start.elapsed_time(end) for start, end in own[1:]) for own in spans]
+    return [
+        statistics.median(1e3 * start.elapsed_time(end) for start, end in own[warm_ups:]) for own in spans
+    ]
 
 
 def _capture(call: Callable[[int], Any], calls: int, copies: int) -> tuple[torch.cuda.CUDAGraph, Any]:

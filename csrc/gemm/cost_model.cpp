@@ -99,8 +99,10 @@ double formula_microseconds(const GemmShape& shape, const Plan& plan, const Work
 
 double estimate_microseconds(const PlanRequest& request, const Plan& plan, const Capacity& capacity) {
   const Workload work(request, plan, capacity);
-  return formula_microseconds(request.shape, plan, work, kCostConstants) *
-         correction(traits_of(request, plan, work), plan);
+  const double formula = formula_microseconds(request.shape, plan, work, kCostConstants);
+  // Several waves of pairs gain only from more rows than the sweep has, so the correction never saw them win.
+  if (kVariants[plan.variant].paired() && !plan.single_tile && request.num_sms == 0) return formula;
+  return formula * correction(traits_of(request, plan, work), plan);
 }
 
 }  // namespace fp8blk::sm90

@@ -16,7 +16,7 @@ struct StorePace {
 inline StorePace store_pace(const GemmShape& shape, const Plan& plan) {
   const bool long_tiles = shape.k_blocks() >= 12;
   if (shape.routing != Routing::kDense) return {16, long_tiles ? 2 : 0};
-  if (plan.single_tile || shape.k_blocks() < 4) return {least(kVariants[plan.variant].tokens, shape.m)};
+  if (plan.single_tile || shape.k_blocks() <= 4) return {least(kVariants[plan.variant].tokens, shape.m)};
   return long_tiles ? StorePace{least(32, shape.m), 1, 200} : StorePace{least(64, shape.m), 1};
 }
 

@@ -8,7 +8,7 @@ from host_module import host
 H100_SMS = 132
 LAYERS = [(576, 7168), (2112, 7168), (7168, 2048), (4096, 4096), (24576, 1536), (7168, 16384)]
 # Where 1024 rows fill whole waves of tiles. The flag is for `linear`.
-STEPS_AFTER_1024 = {(4096, 4096, False): "24%", (4096, 4096, True): "26%"}
+STEPS_AFTER_1024 = {(4096, 4096, False): "21%", (4096, 4096, True): "20%"}
 
 
 def chosen_microseconds(m, n, k, **keywords):

@@ -20,6 +20,12 @@ def test_an_h100_pairs_these_shapes(sizes):
     assert "in pairs" in describe_plan(*sizes, (128, 128), True, H100)
 
 
+@pytest.mark.skipif("90a" not in fp8blk.build_info()["cuda_archs"], reason="needs the sm90 planner")
+@pytest.mark.parametrize(("m", "paired"), [(6000, False), (16384, True), (32768, True)])
+def test_several_waves_are_paired_where_that_is_faster(m, paired):
+    assert ("in pairs" in describe_plan(m, 576, 7168, (128, 128), True, H100)) == paired
+
+
 @pytest.fixture(params=[pytest.param(sizes, marks=pytest.mark.gpu) for sizes in SHAPES], ids=str)
 def shape(request):
     if torch.cuda.get_device_capability() != (9, 0):

@@ -12,7 +12,8 @@ namespace {
 
 constexpr double kStreamedAtOnce = 16 * kPieceRows * kBlockK / kMegabyte,
                  kStreamedEachMicrosecond = 0.025;  // by an SM
-constexpr double kGatedEpilogue = 1.5;              // longer than a plain one
+constexpr int kRowsWherePairsGain = 8192;
+constexpr double kGatedEpilogue = 1.5;  // longer than a plain one
 
 double soft_maximum(std::initializer_list<double> values, double sharpness) {
   const double largest = std::max(values);
@@ -101,7 +102,8 @@ double estimate_microseconds(const PlanRequest& request, const Plan& plan, const
   const Workload work(request, plan, capacity);
   const double formula = formula_microseconds(request.shape, plan, work, kCostConstants);
   // Several waves of pairs gain only from more rows than the sweep has, so the correction never saw them win.
-  if (kVariants[plan.variant].paired() && !plan.single_tile && request.num_sms == 0) return formula;
+  const bool beyond_sweep = request.shape.m >= kRowsWherePairsGain && request.num_sms == 0;
+  if (kVariants[plan.variant].paired() && !plan.single_tile && beyond_sweep) return formula;
   return formula * correction(traits_of(request, plan, work), plan);
 }
 

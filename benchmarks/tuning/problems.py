@@ -51,8 +51,10 @@ EXPERTS = (
 
 # Each of those layers is tried with a number of rows from each range.
 ROW_RANGES = ((1, 16), (17, 64), (65, 160), (161, 600), (601, 1500), (1501, 6000))
+# Only against a narrow weight do still more rows change the best plan.
+NARROW, LONG_PREFILLS = 1152, (6000, 8192, 12000, 16384, 32768)
 MOST_PRODUCTS = 6e11  # larger problems take long, and get the same plans
-MOST_RESULTS = 1 << 28  # what the sweep has memory for
+MOST_VALUES = 1 << 28  # of tokens or results, that the sweep has memory for
 
 
 class Problem(NamedTuple):
@@ -101,16 +103,23 @@ def problems(chooser: random.Random) -> Iterator[Problem]:
         for m in USUAL_ROWS:
             yield from _dense(m, n, k)
         for least, most in ROW_RANGES:
-            m = min(rows(least, most), MOST_RESULTS // n)
+            m = min(rows(least, most), MOST_VALUES // n)
             yield from _dense(m, n, k, chooser.choice((24, 64, 100, 112, 116, 120, 128)))
+        for m in LONG_PREFILLS if n <= NARROW else ():
+            yield from _dense(m, n, k)
     for batches, n, k in EXPERTS:
         for m in (2, 4, 8, 16, 32, 64, 128, 256, 1024):
             if batches * m <= 1 << 15:  # what the sweep has memory for
                 yield Problem(chooser.choice((1, 2)) if m < 1024 else 2, batches, m, n, k)
     layers = sorted({*_sharded_layers(), *OTHER_LAYERS, *DEEPSEEK_V3})
     for n, k in chooser.sample(layers, len(layers)):
-        for m in (rows(*bounds) for bounds in ROW_RANGES):
-            if m * n * k > MOST_PRODUCTS or m * n > MOST_RESULTS:
+        counts = [rows(*bounds) for bounds in ROW_RANGES]
+        if n <= NARROW:
+            counts.append(rows(LONG_PREFILLS[0], LONG_PREFILLS[-1]))
+        elif chooser.random() < 0.4:  # few of the others would have a rim
+            counts.append(chooser.choice((256, 512, 768, 1024)) + rows(1, 24))
+        for m in counts:
+            if m * n * k > MOST_PRODUCTS or m * max(n, k) >= MOST_VALUES:
                 continue
             yield from _dense(m, n, k)
             if chooser.random() < 0.1:

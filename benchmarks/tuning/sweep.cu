@@ -23,7 +23,7 @@ using namespace fp8blk;
 
 namespace {
 
-constexpr int64_t kWeightPoolBytes = int64_t{1} << 30, kRotatedBytes = 200 << 20;
+constexpr int64_t kWeightPoolBytes = int64_t{1} << 30, kRotatedBytes = 200 << 20, kL2Bytes = 50 << 20;
 constexpr int64_t kTokenValues = 1 << 28, kOutValues = 1 << 28, kScaleValues = 1 << 25;
 constexpr int kSamples = 2048;
 
@@ -137,7 +137,8 @@ class Bench {
     route(c.shape);
     const GemmShape& s = c.shape;
     const int64_t weight_bytes = int64_t{s.batches} * s.n * s.k;
-    const int copies = std::min(ceil_div(kRotatedBytes, weight_bytes), int64_t{128});
+    const bool tokens_fill_l2 = s.routing == Routing::kDense && int64_t{s.m} * s.k > kL2Bytes;
+    const int copies = std::min<int64_t>(ceil_div(kRotatedBytes, weight_bytes), tokens_fill_l2 ? 4 : 128);
     const double rough = 3 + std::max(weight_bytes / 3e6, 2 * mean_rows * weight_bytes / 1.4e9);
     Trial trial{.line = line, .calls = round_up(std::max(int(400 / rough), 2), copies)};
 

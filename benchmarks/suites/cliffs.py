@@ -18,14 +18,14 @@ from fp8blk._bench.operands import (
 )
 from fp8blk._bench.timing import race
 
-M = (*range(1, 301), *range(1020, 1031))
+M = (*range(1, 301), *range(1020, 1061))
 
 
 def cases(selection: Selection) -> Iterator[Case]:
     sweep = selection.m(M)
     # Short graphs keep the sweep cheap. Their launch adds the same time at every M.
     measure = partial(race, graph_microseconds=100)
-    for n, k in selection.shapes([(2112, 7168), (7168, 2048)], [(6144, 4096), (5120, 3200)]):
+    for n, k in selection.shapes([(2112, 7168), (7168, 2048), (4096, 7168)], [(6144, 4096), (5120, 3200)]):
         for op in ("gemm", "linear"):
             yield Case(op, label((n, k)), max(sweep), "all", partial(_contest, op, sweep, n, k), measure)
 

@@ -14,7 +14,7 @@ TIE = 0.015  # plans whose estimates are this close may each be chosen
 
 def _inputs(sample: Sample) -> tuple[torch.Tensor, torch.Tensor]:
     traits = torch.tensor([request.traits(plan) for request, plan in sample.cases])
-    return traits, torch.tensor([plan.variant for _, plan in sample.cases])
+    return traits, torch.tensor([plan.swept_variant for _, plan in sample.cases])
 
 
 class Correction(torch.nn.Module):

@@ -21,7 +21,7 @@ using Constants = std::array<double, sizeof(CostConstants) / sizeof(double)>;
 // finds them: from the start of a span of batches.
 std::vector<std::array<int, 4>> scheduled_tiles(const GemmShape& shape, const Plan& plan,
                                                 std::vector<int> rows) {
-  const TileScheduler scheduler(shape, plan.grid(),
+  const TileScheduler scheduler(plan.tiled(shape), plan.grid(),
                                 {reinterpret_cast<char*>(rows.data()), 0, 0, sizeof(int)});
   const int batches = scheduler.batches(), span = ceil_div(batches, 32);
   std::vector<std::array<int, 4>> tiles;
@@ -77,6 +77,7 @@ PYBIND11_MODULE(fp8blk_host, module) {
       .def_readonly("tokens", &Variant::tokens)
       .def_readonly("weights", &Variant::weights)
       .def_property_readonly("swapped", &Variant::swapped)
+      .def_property_readonly("rimmed", &Variant::rimmed)
       .def_readonly("math_groups", &Variant::math_groups)
       .def_property_readonly("parts", &Variant::parts)
       .def_property_readonly("quantizes", &Variant::quantizes)
@@ -99,6 +100,7 @@ PYBIND11_MODULE(fp8blk_host, module) {
       .def_readonly("quantizer_sms", &Plan::quantizer_sms)
       .def_readonly("quantizer_starts_wide", &Plan::quantizer_starts_wide)
       .def_readonly("quantizers_share_blocks", &Plan::quantizers_share_blocks)
+      .def_property_readonly("swept_variant", swept_variant)
       .def("__repr__", describe)
       .def_property_readonly("shared_bytes", [](const Plan& plan) { return plan.layout().total; });
 
@@ -135,13 +137,19 @@ PYBIND11_MODULE(fp8blk_host, module) {
            [](const PlanRequest& request, const Plan& plan, std::vector<int> rows) {
              return scheduled_tiles(request.shape, plan, std::move(rows));
            })
+      .def("rim_piece",
+           [](const PlanRequest& request, const Plan& plan, int tile_row) {
+             const Variant& variant = kVariants[plan.variant];
+             return std::bit_cast<std::array<int, 4>>(
+                 plan.rim(request.shape).piece(variant.tokens, variant.weights, tile_row));
+           })
       .def("first_tile",
            [](const PlanRequest& request, const Plan& plan, int cluster, int rank) {
              const int tile_rank = plan.splits > 1 ? 0 : rank;
-             const Tile tile =
-                 FirstWave::covers(request.shape, plan)
-                     ? FirstWave(request.shape, plan).tile(plan.grid(), cluster, tile_rank)
-                     : TileScheduler(request.shape, plan.grid(), {}).locate_dense(cluster, tile_rank);
+             const GemmShape shape = plan.tiled(request.shape);
+             const Tile tile = FirstWave::covers(shape, plan)
+                                   ? FirstWave(shape, plan).tile(plan.grid(), cluster, tile_rank)
+                                   : TileScheduler(shape, plan.grid(), {}).locate_dense(cluster, tile_rank);
              return std::bit_cast<std::array<int, 4>>(tile);
            })
       .def("streamed_pieces", [](const PlanRequest& request, const Plan& plan) {

@@ -10,7 +10,7 @@
 namespace fp8blk::sm90 {
 namespace {
 
-constexpr double kStreamedAtOnce = 16 * kPieceRows * kBlockK / kMegabyte,
+constexpr double kStreamedAtOnce = kStreamingWarps * kPieceRows * kBlockK / kMegabyte,
                  kStreamedEachMicrosecond = 0.025;  // by an SM
 constexpr int kRowsWherePairsGain = 8192;
 constexpr double kGatedEpilogue = 1.5;  // longer than a plain one
@@ -52,8 +52,8 @@ double block_microseconds(const GemmShape& shape, const Plan& plan, const Worklo
 double chain_microseconds(const GemmShape& shape, const Plan& plan, const Workload& work,
                           const CostConstants& c) {
   const Variant& variant = kVariants[plan.variant];
-  const double tile = work.blocks * block_microseconds(shape, plan, work, c) + c.tile[swept_variant(plan)] +
-                      variant.gated() * kGatedEpilogue;
+  const double tile = work.blocks * block_microseconds(shape, plan, work, c) * (1 + c.rim * work.rim) +
+                      c.tile[swept_variant(plan)] + variant.gated() * kGatedEpilogue;
   const double busy = work.exact_waves / work.whole_waves * work.ctas / work.sms;
   const double tiles = work.whole_waves * tile * (1 - c.power_share * (1 - busy));
   if (plan.splits == 1) return tiles;

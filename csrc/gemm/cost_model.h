@@ -10,6 +10,7 @@ struct CostConstants {
   double block[kVariantCount];  // for a K block, when operands are never late
   double tile[kVariantCount];   // added for each tile
   double dead_slab_saving;      // share of `block` saved by a slab with no rows
+  double rim;                   // share of `block` that a rim adds, over its share of the traffic
   double quantize_pass;         // for four token rows of a K block, in the variants that quantize
   double quantize_shared;       // for all its rows, if their warps share the block
   double sm_rate, l2_rate, dram_rate;

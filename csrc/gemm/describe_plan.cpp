@@ -10,6 +10,7 @@ std::string describe(const Plan& plan) {
   text << "sm90 variant " << plan.variant << ": tiles of " << variant.tokens << " tokens x "
        << variant.weights << " weights";
   if (variant.swapped()) text << ", operands swapped";
+  if (variant.rimmed()) text << ", taking the last rows along";
   if (variant.gated()) text << ", gated";
   if (variant.quantizes()) text << (variant.paired() ? ", quantizing in pairs" : ", quantizing inside");
   if (plan.quantizers_share_blocks) text << " with all warps on each block";

@@ -8,6 +8,7 @@ namespace fp8blk::sm90 {
 namespace {
 
 constexpr int kMaxBandRows = 4096, kSquareBandRows = 2048;
+constexpr int kMaxRowsBeforeRim = 4096;  // after more, a further row of tiles costs little
 constexpr int kMaxPieces = 1 << 30;
 constexpr int kMaxStreamedColumns = 16384;  // against more, quantizing is too small a share to gain from
 constexpr int kShortestTile = 40;           // in weights
@@ -34,6 +35,7 @@ bool serves(const Variant& variant, const PlanRequest& request) {
   // Short tiles are for dealing one pass over the weights out evenly. No cluster may halve them.
   if (variant.is_short() && (shape.routing != Routing::kDense || request.expected_m > variant.tokens))
     return false;
+  if (variant.rimmed() && (shape.routing != Routing::kDense || shape.batches > 1)) return false;
   // A third warpgroup is for rows that two could not take in one tile.
   if (variant.math_groups > 2 && shape.m <= 2 * kSlabRows) return false;
   // An expert may get half as many rows again as expected, and its weights pass once for each of its tiles.
@@ -123,12 +125,19 @@ bool complete(Plan& plan, const PlanRequest& request, const Capacity& capacity, 
   return true;
 }
 
+bool complete_with_rim(Plan& plan, PlanRequest request, const Capacity& capacity) {
+  const Rim rim = plan.rim(request.shape);
+  if (plan.splits > 1 || rim.begin == rim.end || rim.begin > kMaxRowsBeforeRim) return false;
+  request.shape.m = request.expected_m = rim.begin;
+  return rim.fits(kVariants[plan.variant]) && complete(plan, request, capacity, kWholeSmBytes);
+}
+
 // Adds the plan with the streaming quantizer beside it. Its SMs are at best those that would have idled in
 // the last wave: they start last, and so have a tile less.
 void add_streaming(std::vector<Plan>& plans, Plan plan, const PlanRequest& request,
                    const Capacity& capacity) {
   const GemmShape& shape = request.shape;
-  if (!has_plain_tokens(request) || request.num_sms > 0 || kVariants[plan.variant].tokens < 128) return;
+  if (!has_plain_tokens(request) || request.num_sms > 0 || !kVariants[plan.variant].may_stream()) return;
   if (plan.cluster_size() > 2 || plan.splits > 1 || shape.m <= 256) return;
   if (shape.n > kMaxStreamedColumns) return;
   if (plan.token_stream(shape).count() > kMaxPieces) return;
@@ -168,6 +177,10 @@ std::vector<Plan> candidate_plans(const PlanRequest& request, const Capacity& ca
     if (plan.quantizers_share_blocks) plans.push_back(plan);
   };
   const auto consider = [&](Plan plan) {
+    if (kVariants[plan.variant].rimmed()) {
+      if (complete_with_rim(plan, request, capacity)) add(plan);
+      return;
+    }
     if (complete(plan, request, capacity, kWholeSmBytes)) {
       add(plan);
       add_streaming(plans, plan, request, capacity);

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "gemm/rim.h"
 #include "gemm/sm90_variants.h"
 #include "gemm/tile_scheduler.h"
 #include "gemm/token_stream.h"
@@ -45,6 +46,15 @@ struct Plan {
   }
   constexpr int units_across(const GemmShape& shape) const {
     return ceil_div(shape.n, kVariants[variant].weights * cluster_columns);
+  }
+  constexpr Rim rim(const GemmShape& shape) const {
+    const int unit_rows = kVariants[variant].tokens * cluster_rows;
+    return {kVariants[variant].rimmed() ? shape.m - shape.m % unit_rows : shape.m, shape.m};
+  }
+  // What is cut into tiles.
+  constexpr GemmShape tiled(GemmShape shape) const {
+    shape.m = rim(shape).begin;
+    return shape;
   }
   // Its bands are as many of the GEMM's as the first wave of tiles reaches.
   TokenStream token_stream(const GemmShape& shape) const {

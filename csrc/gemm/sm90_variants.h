@@ -9,6 +9,8 @@
 namespace fp8blk::sm90 {
 
 constexpr int kSlabRows = 64;  // rows of one wgmma
+constexpr int kRimRows =
+    8;  // that a tile can take along (rim.h); the sums of more would not fit the registers
 constexpr int kMaxCluster = 8;
 constexpr int kMaxStages = 16;
 constexpr int kTileSlots = 4;  // tiles that the scheduler may run ahead
@@ -23,6 +25,7 @@ constexpr int kHalfSmBytes = 112 * 1024;  // two such CTAs and a quantizer's fit
 // What a variant is for.
 enum class Kind {
   kWide,        // tokens fill wgmma's 64-row side
+  kRimmed,      // the same, and tiles take along the few rows past the last whole one
   kGated,       // the same, against 128 rows of a gate and their 128 of up
   kPaired,      // the same, for bf16 or fp16 tokens, of which each CTA of a pair quantizes half for both
   kSwapped,     // weights do, and the tokens can be few; so in all the kinds below
@@ -39,11 +42,13 @@ struct Variant {
   int math_registers, feed_registers, quantizer_registers = feed_registers;
 
   constexpr bool swapped() const { return kind >= Kind::kSwapped; }
+  constexpr bool rimmed() const { return kind == Kind::kRimmed; }
   constexpr bool gated() const { return kind == Kind::kGated; }
   constexpr bool paired() const { return kind == Kind::kPaired; }
   constexpr bool quantizes() const { return kind == Kind::kQuantizing || paired(); }
+  constexpr bool may_stream() const { return tokens >= 128 && !rimmed(); }  // beside the streaming quantizer
   constexpr bool has_lean_form() const {
-    return kind == Kind::kWide || kind == Kind::kSwapped || kind == Kind::kQuantizing;
+    return kind == Kind::kWide || rimmed() || kind == Kind::kSwapped || kind == Kind::kQuantizing;
   }
   constexpr int parts() const { return kind == Kind::kFineGroups ? 4 : 1; }  // promotions in a K block
   // Gate and up, or a half for each warpgroup.
@@ -70,15 +75,17 @@ struct Variant {
   constexpr int weight_scale_slots() const {
     return weight_halves() * std::bit_ceil(unsigned(weight_scales()));
   }
+  constexpr int rim_rows() const { return rimmed() ? kRimRows : 0; }
   constexpr int chunk_blocks() const {
     if (kind >= Kind::kRowScales) return (tokens >= 128 ? 2 : 4) / parts();
     return tokens >= 128 || paired() ? 4 : 8;
   }
   constexpr int chunk_floats() const {
-    return round_up(chunk_blocks() * parts() * (tokens + weight_scale_slots()), 32);  // as TMA aligns
+    return round_up(chunk_blocks() * parts() * (tokens + weight_scale_slots() + rim_rows()),
+                    32);  // as TMA aligns
   }
   constexpr int token_bytes() const { return tokens * kBlockK * (kind == Kind::kQuantizing ? 2 : 1); }
-  constexpr int code_bytes() const { return token_bytes() + weights * kBlockK; }
+  constexpr int code_bytes() const { return token_bytes() + (weights + rim_rows()) * kBlockK; }
   constexpr int staging_bytes() const { return tokens * (gated() ? kGatedPitch : slab_weights() * 2); }
 };
 
@@ -123,6 +130,11 @@ constexpr Variant kVariants[] = {
     {Kind::kWide,       192,  96, 3, 1, 152,  56},
     {Kind::kWide,       192, 112, 3, 1, 152,  56},
     {Kind::kWide,       192, 128, 3, 1, 152,  56},
+    {Kind::kRimmed,     128,  96, 2, 2, 216,  72},
+    {Kind::kRimmed,     128, 128, 2, 2, 224,  56},
+    {Kind::kRimmed,     128, 160, 2, 1, 224,  56},
+    {Kind::kRimmed,     128, 192, 2, 1, 224,  56},
+    {Kind::kRimmed,     256, 128, 2, 1, 224,  56},
 };
 // clang-format on
 

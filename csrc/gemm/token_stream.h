@@ -7,6 +7,7 @@
 namespace fp8blk {
 
 constexpr int kPieceRows = 32;  // a piece is these rows of one K block, and has a flag that says it is ready
+constexpr int kStreamingWarps = 16;  // on an SM, with a piece each
 
 struct Piece {
   int row_piece, block;

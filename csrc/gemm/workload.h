@@ -10,10 +10,28 @@ namespace fp8blk::sm90 {
 
 constexpr double kMegabyte = 1e6;
 
+// Of the first CTA, which has the most pieces of the rim: what they add to its traffic in shared memory, as a
+// share. That traffic sets the pace of the rimmed tiles.
+inline double rim_share(const GemmShape& shape, const Plan& plan) {
+  const Variant& variant = kVariants[plan.variant];
+  const TileScheduler scheduler(plan.tiled(shape), plan.grid(), {});
+  double tile_rows = 0, rim_rows = 0;  // written by TMA or read by wgmma
+  const int units = std::min<int64_t>(scheduler.count_units(0, 1), 32 * plan.clusters);  // the rest are alike
+  for (int unit = 0; unit < units; unit += plan.clusters) {
+    const RimPiece piece =
+        plan.rim(shape).piece(variant.tokens, variant.weights, scheduler.locate_dense(unit, 0).row);
+    tile_rows +=
+        variant.tokens + variant.weights + variant.tokens / kSlabRows * (kSlabRows + variant.weights);
+    if (piece.rows > 0) rim_rows += piece.rows + kSlabRows + kRimRows;
+  }
+  return rim_rows / tile_rows;
+}
+
 // Counts are means over the rows that a weight may meet: an expert's are only known roughly.
 struct Workload {
   double units_down = 0, units;  // a unit is a cluster's tiles
   double live_slabs;             // share of the units' slabs that hold rows
+  double rim = 0;                // see rim_share
   double ctas, sms;
   double exact_waves, whole_waves;
   double rows, weight_megabytes;
@@ -27,11 +45,13 @@ struct Workload {
     const int samples = shape.routing == Routing::kDense ? 1 : 8;
     double slabs = 0;
     for (int i = 0; i < samples; ++i) {
-      const double met = std::min(request.expected_m * (0.5 + (i + 0.5) / samples), double(shape.m));
+      const double met =
+          std::min(request.expected_m * (0.5 + (i + 0.5) / samples), double(plan.tiled(shape).m));
       units_down += std::ceil(met / unit_rows) / samples;
       slabs += std::ceil(met / kSlabRows) / samples;
     }
     live_slabs = std::min(slabs * kSlabRows / (units_down * unit_rows), 1.0);
+    if (variant.rimmed()) rim = rim_share(shape, plan);
     units = request.expected_batches * units_down * plan.units_across(shape);
 
     const double clusters = std::min<double>(units, plan.clusters);
@@ -48,8 +68,16 @@ struct Workload {
 constexpr int kLikeGated = 27;
 static_assert(kVariants[kLikeGated].tokens * kVariants[kLikeGated].weights == 128 * 256);
 
+// A rimmed variant takes those of the first wide one with its tile and buffers.
 constexpr int swept_variant(const Plan& plan) {
-  return kVariants[plan.variant].gated() ? kLikeGated : plan.variant;
+  const Variant& own = kVariants[plan.variant];
+  if (!own.rimmed()) return own.gated() ? kLikeGated : plan.variant;
+  return std::ranges::find_if(kVariants,
+                              [&](const Variant& other) {
+                                return other.kind == Kind::kWide && other.tokens == own.tokens &&
+                                       other.weights == own.weights && other.buffers == own.buffers;
+                              }) -
+         kVariants;
 }
 
 }  // namespace fp8blk::sm90

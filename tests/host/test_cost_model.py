@@ -7,8 +7,6 @@ from host_module import host
 
 H100_SMS = 132
 LAYERS = [(576, 7168), (2112, 7168), (7168, 2048), (4096, 4096), (24576, 1536), (7168, 16384)]
-# Where 1024 rows fill whole waves of tiles. The flag is for `linear`.
-STEPS_AFTER_1024 = {(4096, 4096, False): "21%", (4096, 4096, True): "20%"}
 
 
 def chosen_microseconds(m, n, k, **keywords):
@@ -41,17 +39,12 @@ def test_fewer_choices_are_never_faster(n, k):
 
 @pytest.mark.parametrize("can_quantize", [False, True], ids=["gemm", "linear"])
 @pytest.mark.parametrize("rows", [range(1, 301), range(1000, 1051)], ids=["to 300", "around 1025"])
-@pytest.mark.parametrize(("n", "k"), LAYERS)
-def test_no_cliff_over_m(n, k, rows, can_quantize, request):
-    """One more row costs at most a tile's rows at the present cost of a row, and never saves much."""
-    if 1025 in rows and (n, k, can_quantize) in STEPS_AFTER_1024:
-        reason = (
-            f"one more row than 1024 costs {STEPS_AFTER_1024[n, k, can_quantize]}; a tile's worth is 12.5%"
-        )
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+@pytest.mark.parametrize(("n", "k"), [*LAYERS, (4096, 7168), (32768, 512), (10240, 5120), (51200, 5120)])
+def test_no_cliff_over_m(n, k, rows, can_quantize):
+    """One more row costs at most a tile's rows, and no more than 128, at the present cost of a row."""
     times = {m: chosen_microseconds(m, n, k, can_quantize=can_quantize) for m in rows}
     for m, next_m in itertools.pairwise(rows):
         plan = host.Request(next_m, n, k, can_quantize=can_quantize).choose()
         # With few rows the time is mostly the weights', which a second tile must not pay again.
-        most = 1 + min(host.variants[plan.variant].tokens / m, 0.5)
+        most = 1 + min(min(host.variants[plan.variant].tokens, 128) / m, 0.5)
         assert 0.95 <= times[next_m] / times[m] <= most, (m, times[m], times[next_m], plan)

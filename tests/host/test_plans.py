@@ -13,7 +13,7 @@ DENSE, MASKED, GROUPED = host.Routing.dense, host.Routing.masked, host.Routing.g
 
 def random_arguments(chooser):
     pick = chooser.choice
-    m = pick((1, 2, 7, 16, 17, 33, 64, 65, 128, 129, 300, 1025, 4096, 70001))
+    m = pick((1, 2, 7, 16, 17, 33, 64, 65, 128, 129, 257, 300, 1025, 4096, 70001))
     n = pick((1, 8, 63, 64, 129, 576, 2112, 7168, 151936))
     k = pick((1, 32, 100, 128, 129, 576, 1024, 7168, 25600))
     routing, batches = pick(

@@ -13,7 +13,8 @@ def plans_of_each_grid(request):
     plans = {}
     for plan in request.candidates():
         variant = host.variants[plan.variant]
-        plans[variant.tokens, variant.weights, plan.cluster_rows, plan.cluster_columns, plan.band] = plan
+        if not variant.rimmed:  # test_rim_pieces.py has those
+            plans[variant.tokens, variant.weights, plan.cluster_rows, plan.cluster_columns, plan.band] = plan
     assert plans
     return plans.values()
 

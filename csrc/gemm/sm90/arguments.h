@@ -42,17 +42,18 @@ struct Arguments {
   SharedLayout layout;
   ScaleGroups groups;
   Divisor block_n;
-  GemmParams params;
-  unsigned units;  // with has_first_wave
+  GemmParams params;  // its m leaves out the rim
+  unsigned units;     // with has_first_wave
   TileScheduler scheduler;
   TokenStream stream;
   StorePace store_pace;
   int trigger_chunk;
+  int rim_end;
 };
 
 // An argument of their own, since their alignment would push the others out of that line.
 struct TensorMaps {
-  CUtensorMap a[2], w[2];  // for whole boxes, and for the last
+  CUtensorMap a[2], w[2];  // for whole boxes, and for the last or the rim's
   CUtensorMap out, a_scales;
 };
 

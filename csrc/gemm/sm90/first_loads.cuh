@@ -36,6 +36,16 @@ __device__ __forceinline__ Box weight_box(const Arguments& args, const TensorMap
   return {maps.w, args.w_boxes, row};
 }
 
+// Gives the bytes that it asked for.
+template <class T>
+__device__ __forceinline__ int load_rim(const Arguments& args, const TensorMaps& maps, const RimPiece& piece,
+                                        int stage, int block) {
+  if (piece.rows <= 0) return 0;
+  load_box(maps.a[1], control_block().stage_full[stage], kKeepInL2, Shared<T>{args.layout}.rim(stage),
+           block * kBlockK, piece.row);
+  return args.a_boxes.last_bytes;
+}
+
 template <class T>
 __device__ __forceinline__ void expect_codes(int stage, int token_bytes, int weight_bytes) {
   Control& control = control_block();
@@ -62,6 +72,7 @@ class FirstLap {
     asm volatile("" : "+l"(tokens_.map), "+l"(weights_.map), "+r"(tokens_.row), "+r"(weights_.row));
     if (cute::elect_one_sync()) {
       cute::prefetch_tma_descriptor(weights_.map), cute::prefetch_tma_descriptor(tokens_.map);
+      if constexpr (T::kRimmed) cute::prefetch_tma_descriptor(&maps.a[1]);
       if (loads_scales()) cute::prefetch_tma_descriptor(&maps.a_scales);
     }
     __syncwarp();
@@ -99,6 +110,8 @@ class FirstLap {
       token_bytes += load(token_box(args_, maps_, tile_.row + T::kTokens / 2), full, kKeepInL2,
                           shared.tokens(stage) + T::kTokens / 2 * kBlockK);
     }
+    token_bytes +=
+        load_rim<T>(args_, maps_, rim_piece<T>(args_, tile_.row), stage, role.blocks.begin + stage);
     expect_codes<T>(stage, token_bytes, weight_bytes);
   }
 

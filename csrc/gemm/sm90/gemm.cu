@@ -31,6 +31,16 @@ ScaleGroups scale_groups(const GemmShape& shape, const Variant& variant) {
           uint32_t((shape.k - 1) / shape.block_k)};
 }
 
+// The tiles' boxes are all whole, so the rim's can take the place of the last.
+void describe_rim(Arguments& args, TensorMaps& maps) {
+  const GemmShape& shape = args.params.shape;
+  const int height = least(args.rim_end - shape.m, kRimRows);
+  encode_tensor_map(maps.a[1], args.params.a,
+                    {CU_TENSOR_MAP_DATA_TYPE_UINT8, shape.k, args.rim_end, 1, kBlockK, height,
+                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
+  args.a_boxes.last_row = INT32_MAX, args.a_boxes.last_bytes = height * kBlockK;
+}
+
 void describe_operands(Arguments& args, TensorMaps& maps) {
   const GemmParams& params = args.params;
   const Plan& plan = args.plan;
@@ -66,7 +76,8 @@ void describe_operands(Arguments& args, TensorMaps& maps) {
                variant.weights / greatest(variant.weight_halves(), plan.cluster_rows), true, long_stream);
   args.a_boxes = describe(maps.a, params.a, shape.m, token_batches, variant.tokens / plan.cluster_columns,
                           shape.routing != Routing::kGrouped, false);
-  args.has_out_map = (variant.kind == Kind::kWide || variant.paired()) && plan.splits == 1 &&
+  if (variant.rimmed()) describe_rim(args, maps);
+  args.has_out_map = !variant.swapped() && !variant.gated() && plan.splits == 1 &&
                      params.out.element != Element::kFloat32 && shape.n % 8 == 0;
   if (args.has_out_map) {
     args.store_pace = store_pace(shape, plan);
@@ -123,10 +134,12 @@ const Capacity& capacity_of(int device) {
   });
 }
 
-void launch_gemm(const GemmParams& params, const Plan& plan, int device, cudaStream_t stream) {
+void launch_gemm(const GemmParams& whole, const Plan& plan, int device, cudaStream_t stream) {
   const Variant& variant = kVariants[plan.variant];
   Arguments args{};
-  args.params = params;
+  args.params = whole;
+  args.params.shape = plan.tiled(whole.shape), args.rim_end = whole.shape.m;
+  const GemmParams& params = args.params;
   args.plan = plan;
   args.scheduler = TileScheduler(params.shape, plan.grid(), params.rows);
   args.layout = plan.layout();

@@ -75,10 +75,15 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Clust
   // In this order, or kernels would queue up on the SMs, two CTAs of the same one to an SM.
   wait_for_inputs(args);
   if (args.trigger_chunk == 0) let_next_kernel_start();  // or a scale warp does
-  for_each_tile(control_block(), [&](const Tile& tile, Cursor slot) {
+  for_each_tile(control_block(), [&](const Tile& tile, Cursor slot) __attribute__((always_inline)) {
     Accumulator<T> sum;
+    RimFragment rim_sum = {};
     // The shuffle shows the compiler that the branches around wgmma are uniform.
-    mainloop.run(sum, blocks, __shfl_sync(~0u, tile.row_end - tile.row, 0));
+    if constexpr (T::kRimmed) {
+      mainloop.run_with_rim(sum, rim_sum, blocks, rim_piece<T>(args, __shfl_sync(~0u, tile.row, 0)), warp);
+    } else {
+      mainloop.run(sum, blocks, __shfl_sync(~0u, tile.row_end - tile.row, 0));
+    }
 
     Columns<T> columns;
     if (__builtin_expect(args.has_columns, 0)) {
@@ -89,12 +94,13 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Clust
     }
     if constexpr (T::kGated) {
       store_gated_tile<T>(args, Tile(tile), sum, recomputed_from(warp));
-    } else if (!T::kPaired && args.plan.splits > 1) {
+    } else if (!T::kPaired && !T::kRimmed && args.plan.splits > 1) {
       reduce_and_store_tile<T>(args, Tile(tile), sum, columns, recomputed_from(warp), role.split_rank);
     } else {
       if (args.layout.staging == 0) sync_math_warps<T>();  // all must be done with the stages
       store_tile<T>(args, Tile(tile), sum, columns, recomputed_from(warp), staging_phase);
     }
+    if constexpr (T::kRimmed) store_rim<T>(args, Tile(tile), rim_sum, columns, recomputed_from(warp));
   });
 }
 

@@ -58,6 +58,7 @@ class LeanArguments {
         prefetch_depth_(args.plan.prefetch_depth),
         clusters_(args.plan.clusters),
         units_(args.units),
+        rim_end_(args.rim_end),
         store_pace_(args.store_pace),
         scheduler_(args.scheduler) {}
 
@@ -99,6 +100,7 @@ class LeanArguments {
         .scheduler = scheduler_,
         .store_pace = store_pace_,
         .trigger_chunk = trigger_chunk_,
+        .rim_end = rim_end_,
     };
   }
 
@@ -122,6 +124,7 @@ class LeanArguments {
   uint32_t a_scales_row_stride_, a_scales_column_stride_;
   int prefetch_rows_, prefetch_depth_, clusters_;
   unsigned units_;
+  int rim_end_;
 
   StorePace store_pace_;
   TileScheduler scheduler_;

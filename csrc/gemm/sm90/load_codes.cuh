@@ -36,7 +36,7 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const TensorM
   const int down = kSharedWeights ? tile_grid<T>(args).rank_down(role.tile_rank) : 0;
   const int across = kSharedTokens ? tile_grid<T>(args).rank_across(role.tile_rank) : 0;
   const int token_share = across * (T::kTokens / 2), weight_share = down * (T::kWeights / 2);
-  const bool streamed = T::kTokens >= 128 && args.params.token_flags != nullptr;
+  const bool streamed = T::kMayStream && args.params.token_flags != nullptr;
 
   int block = role.blocks.begin + blocks_in_first_lap(args, role);
   Cursor stage{blocks_in_first_lap(args, role) - 1}, chunk;
@@ -58,6 +58,7 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const TensorM
     const Box other_weights =
         weight_box(args, maps, weight_row<T>(args, tile, T::kWeights / 2 - weight_share));
     if (kSharedWeights || T::kHalves) weight_bytes += other_weights.bytes;
+    const RimPiece rim = rim_piece<T>(args, tile.row);
     wait_for_inputs(args);
 #pragma unroll 1
     while (block < role.blocks.end) {
@@ -80,7 +81,8 @@ __device__ __forceinline__ void fill_stages(const Arguments& args, const TensorM
                    shared.weights(stage.index) + T::kWeights / 2 * kBlockK, block * kBlockK,
                    other_weights.row, tile.batch);
         }
-        expect_codes<T>(stage.index, token_bytes, weight_bytes);
+        expect_codes<T>(stage.index, token_bytes + load_rim<T>(args, maps, rim, stage.index, block),
+                        weight_bytes);
       }
     }
   }

@@ -148,6 +148,26 @@ class TokenScales {
   Way way_ = Way::kAny;
 };
 
+// Those of a tile's piece of the rim. Dead rows get some other row's.
+template <class T>
+class RimScales {
+ public:
+  __device__ __forceinline__ void load(const Arguments& args, const Tile& tile, int first_block) {
+    const View& scales = args.params.a_scales;
+    const RimPiece piece = rim_piece<T>(args, tile.row);
+    const unsigned row = piece.row + clamped(piece.rows - 1, 0, carrier_.scale_of_row(0));
+    carrier_.aim(scales, args.groups, first_block,
+                 [&](int) { return scales.data + uint64_t{row} * uint32_t(scales.row_stride); });
+    carrier_.load(scales.element);
+  }
+  __device__ __forceinline__ void store(const Arguments& args, float* to) {
+    carrier_.store(args.params.a_scales.element, false, to);
+  }
+
+ private:
+  ScaleCarrier<kRimRows, T::kChunkBlocks> carrier_;
+};
+
 // What the epilogue needs for each of the tile's columns.
 template <class T>
 __device__ __forceinline__ void load_columns(const Arguments& args, const Tile& tile, int slot) {
@@ -225,6 +245,9 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const TensorM
       if (!tile.exists()) break;
     }
     const TokenScales<T> tokens(args, tile);
+    // Constant scales fill a chunk only once, and a later tile may have a piece.
+    const bool loads_rim_scales =
+        T::kRimmed && (args.has_constant_scales || rim_piece<T>(args, tile.row).rows > 0);
     const char* weight_rows[WeightCarrier::kRows];
 #pragma unroll
     for (int i = 0; i < WeightCarrier::kRows; ++i) {
@@ -248,7 +271,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const TensorM
         if constexpr (TokenScales<T>::kFew) tokens.aim(few, tile, block * T::kParts);
         meet();
         chunk.wait_free(control.chunk_free);
-        if (T::kTokens >= 128 && params.token_flags != nullptr) {
+        if (T::kMayStream && params.token_flags != nullptr) {
           wait_for_tokens<T>(args, tile, block);
           warp_arrive(control.chunk_made[chunk.index]);
         } else {
@@ -258,6 +281,8 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const TensorM
         if (args.groups.last > 0 || stale_slots > 0) {
           if constexpr (!WeightCarrier::kAimsAhead) aim_weights();
           weights.load(params.w_scales.element);
+          RimScales<T> rim;
+          if (loads_rim_scales) rim.load(args, tile, block);
           if constexpr (TokenScales<T>::kFew) {
             few.load(params.a_scales.element), few.store(params.a_scales.element, false, to_tokens);
           } else if constexpr (!T::kQuantizes) {
@@ -265,6 +290,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const TensorM
             if (!in_first_lap) tokens.copy(maps, tile, block * T::kParts, to_tokens, full);
           }
           weights.store(params.w_scales.element, args.scales_columns, to_weights);
+          if (loads_rim_scales) rim.store(args, shared.rim_scales(chunk.index));
         }
         __syncwarp();
         if (lane_index() == 0) full.arrive_and_expect_tx(tokens.bytes_in_flight());

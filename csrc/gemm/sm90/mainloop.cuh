@@ -4,6 +4,7 @@
 #pragma once
 
 #include "gemm/sm90/operands.cuh"
+#include "gemm/sm90/rim_sum.cuh"
 
 namespace fp8blk::sm90 {
 
@@ -40,10 +41,7 @@ class Mainloop {
   // Sums `blocks` stages, skipping the slabs past the tile's first `live_rows` on the 64-row side.
   __device__ __forceinline__ void run(Accumulator<T>& sum, int blocks, int live_rows) {
     static_assert(T::kSlabs <= 2);
-#pragma unroll
-    for (int i = 0; i < T::kSlabs * T::kFragments * 4; ++i)
-      sum[i / (T::kFragments * 4)][i % (T::kFragments * 4)] = 0;
-    operands_.acquire_chunk();
+    begin_tile(sum);
     if (T::kSwapped || T::kPaired || first_row_ + T::mma_row(0, T::kSlabs - 1) < live_rows) {
       multiply<T::kSlabs>(sum, blocks);
     } else if (T::kSlabs > 1 && !T::kGated && first_row_ < live_rows) {
@@ -60,6 +58,18 @@ class Mainloop {
     operands_.release_chunk();
   }
 
+  // The same for a whole tile, and its piece of the rim.
+  __device__ __forceinline__ void run_with_rim(Accumulator<T>& sum, RimFragment& rim_sum, int blocks,
+                                               const RimPiece& piece, int warp) {
+    begin_tile(sum);
+    if (first_row_ > 0 || piece.rows <= 0) {
+      multiply<T::kSlabs>(sum, blocks);
+    } else {
+      multiply<T::kSlabs>(sum, blocks, RimSum<T>(piece, warp, rim_sum));
+    }
+    operands_.release_chunk();
+  }
+
  private:
   static constexpr int kPassAfter = 1;
   // With one buffer a warpgroup must get from its last wgmma to its next within the others' turn. Large tiles
@@ -69,8 +79,16 @@ class Mainloop {
   // ptxas puts the other buffer's promotion right after the first wgmma, where a long one holds up the rest.
   static constexpr bool kPromotesLast = T::kBuffers > 1 && T::kMmaColumns >= 112;
 
-  __device__ __forceinline__ void issue(float (&partial)[T::kFragments * 4], uint32_t codes, int slab,
-                                        int part) const {
+  __device__ __forceinline__ void begin_tile(Accumulator<T>& sum) const {
+#pragma unroll
+    for (int i = 0; i < T::kSlabs * T::kFragments * 4; ++i)
+      sum[i / (T::kFragments * 4)][i % (T::kFragments * 4)] = 0;
+    operands_.acquire_chunk();
+  }
+
+  template <bool kWithRim, class AnyRimSum>
+  __device__ __forceinline__ void issue(float (&partial)[T::kFragments * 4], AnyRimSum& rim, uint32_t codes,
+                                        int slab, int part) const {
     constexpr int kSteps = kBlockK / 32 / T::kParts, kRow = kBlockK / 16;
     const int half = T::kGated ? slab : T::kPaired ? first_row_ / kSlabRows : 0;
     const uint32_t tokens = codes + T::kTokensAt / 16,
@@ -78,8 +96,11 @@ class Mainloop {
     const uint32_t rows = (T::kSwapped ? weights : tokens) +
                           ((T::kMathGroups > 1 && !T::kPaired ? first_row_ : 0) + T::mma_row(0, slab)) * kRow;
     pin(partial);
+    if constexpr (kWithRim) rim.fence();
     turns_.wait();
     cute::warpgroup_arrive();
+    // First, or the other warpgroup's turn would have begun, and these would queue among its wgmmas.
+    if constexpr (kWithRim) rim.issue(codes);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const int along_k = 2 * (part * kSteps + step);
@@ -94,12 +115,15 @@ class Mainloop {
   // Steps through the partial sums of `blocks` stages, unrolled over a chunk of scales. With two buffers one
   // is promoted while the next one's wgmmas run. Every wait is for all wgmmas: ptxas serializes a loop that
   // leaves one running past a wait in its next iteration.
-  template <int kLiveSlabs>
-  __device__ __forceinline__ void multiply(Accumulator<T>& sum, int blocks) {
+  template <int kLiveSlabs, class AnyRimSum = NoRimSum>
+  __device__ __forceinline__ void multiply(Accumulator<T>& sum, int blocks, AnyRimSum rim = {}) {
     constexpr int kPerBlock = kLiveSlabs * T::kParts, kSteps = T::kChunkBlocks * kPerBlock,
                   kBuffers = T::kBuffers;
-    constexpr bool kScalesLast = kBuffers == 1 && T::kQuantizes;  // they come with the stage
+    // The quantizer's come with the stage. Beside a rim, the widest tile has no registers for them sooner.
+    constexpr bool kScalesLast =
+        kBuffers == 1 && (T::kQuantizes || (!std::is_empty_v<AnyRimSum> && T::kMmaColumns > 160));
     static_assert(kSteps % kBuffers == 0);
+    constexpr int kRimSlab = kLiveSlabs - 1;
     float partials[kBuffers][T::kFragments * 4];
     PartialScales<T> scales;
     uint32_t stage;
@@ -109,14 +133,17 @@ class Mainloop {
     };
     const auto load_scales = [&](int step, int first_block) {
       scales = operands_.scales(stage, step % kLiveSlabs, first_block * T::kParts + step / kLiveSlabs);
+      if (step % kLiveSlabs == kRimSlab)
+        rim.load_scales(operands_.weight_scales(), first_block + step / kLiveSlabs);
     };
     const auto start = [&]<int kStep>(Constant<kStep>) {
-      issue(partials[kStep % kBuffers], operands_.codes(stage), kStep % kLiveSlabs,
-            kStep % kPerBlock / kLiveSlabs);
+      issue<kStep % kLiveSlabs == kRimSlab>(partials[kStep % kBuffers], rim, operands_.codes(stage),
+                                            kStep % kLiveSlabs, kStep % kPerBlock / kLiveSlabs);
     };
     const auto await = [&]<int kStep>(Constant<kStep>) {
       cute::warpgroup_wait<0>();
       pin(partials[kStep % kBuffers]);
+      if constexpr (kStep % kLiveSlabs == kRimSlab) rim.promote();
     };
     const auto promote = [&]<int kStep>(Constant<kStep>, const Factors<T>& factors, uint32_t its_stage) {
       if constexpr (kStep % kPerBlock == kPerBlock - 1) operands_.release(its_stage);
@@ -129,8 +156,9 @@ class Mainloop {
       const uint32_t running_stage = stage;
       if constexpr (kAcquiresAhead) acquire(next);
       const Factors<T> factors(scales);
+      const uint32_t rim_bits = kStep % kLiveSlabs == kRimSlab ? rim.make_factors() : 0;
       const bool ends_chunk = whole_chunk && next == kSteps;
-      if (ends_chunk) operands_.release_chunk_after(scales), operands_.acquire_chunk();
+      if (ends_chunk) operands_.release_chunk_after(scales.any_bits() | rim_bits), operands_.acquire_chunk();
       if constexpr (kBuffers > 1) acquire(next);
       if constexpr (!kScalesLast) load_scales(ends_chunk ? 0 : next, first_block);
       await(running);
@@ -147,6 +175,7 @@ class Mainloop {
       constexpr Constant<kBlocks * kPerBlock - 1> last;
       static_for<last>([&](auto step) { advance(step, first_block, false); });
       const Factors<T> factors(scales);
+      rim.make_factors();
       await(last), promote(last, factors, stage);
     };
 

@@ -66,10 +66,12 @@ class Operands {
     advance_chunk();
   }
 
-  __device__ __forceinline__ void release_chunk_after(const PartialScales<T>& last_read) {
-    warp_arrive_after(last_read.any_bits(), control_ + offsetof(Control, chunk_free) + chunk_);
+  __device__ __forceinline__ void release_chunk_after(uint32_t last_read) {
+    warp_arrive_after(last_read, control_ + offsetof(Control, chunk_free) + chunk_);
     advance_chunk();
   }
+
+  __device__ __forceinline__ const float* weight_scales() const { return weight_scales_; }
 
   // `part` counts from the chunk's start. The variants that quantize find their token scales in the stage,
   // and so must have acquired it.

@@ -39,12 +39,18 @@ struct Shared {
   __device__ __forceinline__ char* weights(int stage) const {
     return stages() + stage * T::kCodeBytes + T::kWeightsAt;
   }
-  // A chunk holds its token scales, part by part, and then its weight scales.
+  __device__ __forceinline__ char* rim(int stage) const {
+    return stages() + stage * T::kCodeBytes + T::kRimAt;
+  }
+  // A chunk holds its token scales, part by part, then its weight scales, and then the rim's.
   __device__ __forceinline__ float* token_scales(int chunk) const {
     return reinterpret_cast<float*>(stages() + layout.scales) + chunk * T::kChunkFloats;
   }
   __device__ __forceinline__ float* weight_scales(int chunk) const {
     return token_scales(chunk) + T::kChunkBlocks * T::kParts * T::kTokens;
+  }
+  __device__ __forceinline__ float* rim_scales(int chunk) const {
+    return weight_scales(chunk) + T::kChunkBlocks * T::kWeightScaleSlots;
   }
   // The token scales that the quantizer warps made.
   __device__ __forceinline__ float* made_scales(int stage) const {
@@ -92,6 +98,12 @@ __device__ __forceinline__ void for_each_tile(Control& control, F f) {
 template <class T>
 __device__ __forceinline__ TileGrid tile_grid(const Arguments& args) {
   return {T::kTokens, T::kWeights, args.plan.cluster_rows, args.plan.cluster_columns};
+}
+
+template <class T>
+__device__ __forceinline__ RimPiece rim_piece(const Arguments& args, int tile_row) {
+  if constexpr (!T::kRimmed) return {};
+  return Rim{args.params.shape.m, args.rim_end}.piece(T::kTokens, T::kWeights, tile_row);
 }
 
 // With args.has_first_wave, the warps that start the first loads find their tile while the barriers are being

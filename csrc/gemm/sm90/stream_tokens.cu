@@ -16,7 +16,7 @@
 namespace fp8blk::sm90 {
 namespace {
 
-constexpr int kWarps = 16, kThreads = 32 * (kWarps + 1);
+constexpr int kWarps = kStreamingWarps, kThreads = 32 * (kWarps + 1);
 constexpr int kBoxBytes = kPieceRows * 128;  // rows of 128 bytes, swizzled: half a piece, or its codes
 
 struct Buffers {

@@ -15,8 +15,10 @@ struct Traits {
   static constexpr int kSlabWeights = kVariant.slab_weights();
   static constexpr bool kSwapped = kVariant.swapped();
   static constexpr bool kQuantizes = kVariant.quantizes();
+  static constexpr bool kRimmed = kVariant.rimmed();
   static constexpr bool kGated = kVariant.gated();
   static constexpr bool kPaired = kVariant.paired();
+  static constexpr bool kMayStream = kVariant.may_stream();
   static constexpr bool kHalves = kVariant.weight_halves() > 1;
   static constexpr int kParts = kVariant.parts();
   static constexpr int kBuffers = kVariant.buffers;
@@ -45,11 +47,13 @@ struct Traits {
   // past it.
   static constexpr int kTokensAt = kPaired ? kVariant.staging_bytes() : 0;
   static constexpr int kWeightsAt = kPaired ? 0 : kVariant.token_bytes();
+  static constexpr int kRimAt = kWeightsAt + kWeights * kBlockK;
 
   static_assert(kSlabs * kSlabRows * kMathGroups * kMmaColumns == kTokens * kSlabWeights &&
                 kMmaColumns % 16 == 0);
   static_assert(kCodeBytes % 1024 == 0);  // the swizzle's period
   static_assert(!kPaired || (kTokens == kSlabRows && kMathGroups == 2));
+  static_assert(!kRimmed || (kWeights >= kSlabRows && kWeightsPerScale % 16 == 0));
   static_assert(kLaunchRegisters % 8 == 0 && kLaunchRegisters * kVariant.threads() <= 65536);
 
   // A warp's first row on wgmma's 64-row side. Warpgroups take slabs in turn, so that a short tile

@@ -12,7 +12,7 @@ from planned_cases import H100
 
 RIMMED = "taking the last rows along"
 # One row and whole pieces, one wave and several, ragged N and K.
-SHAPES = [(517, 8192, 4096), (1035, 4090, 2100), (1032, 5120, 3200), (264, 6144, 2176), (513, 6144, 4096)]
+SHAPES = [(517, 8192, 4096), (1035, 4090, 2100), (1032, 5120, 3200), (264, 6144, 2176), (513, 4096, 4096)]
 
 
 @pytest.mark.skipif("90a" not in fp8blk.build_info()["cuda_archs"], reason="needs the sm90 planner")

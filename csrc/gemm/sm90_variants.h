@@ -133,7 +133,6 @@ constexpr Variant kVariants[] = {
     {Kind::kRimmed,     128,  96, 2, 2, 216,  72},
     {Kind::kRimmed,     128, 128, 2, 2, 224,  56},
     {Kind::kRimmed,     128, 160, 2, 1, 224,  56},
-    {Kind::kRimmed,     128, 192, 2, 1, 224,  56},
     {Kind::kRimmed,     256, 128, 2, 1, 224,  56},
 };
 // clang-format on

@@ -119,9 +119,7 @@ class Mainloop {
   __device__ __forceinline__ void multiply(Accumulator<T>& sum, int blocks, AnyRimSum rim = {}) {
     constexpr int kPerBlock = kLiveSlabs * T::kParts, kSteps = T::kChunkBlocks * kPerBlock,
                   kBuffers = T::kBuffers;
-    // The quantizer's come with the stage. Beside a rim, the widest tile has no registers for them sooner.
-    constexpr bool kScalesLast =
-        kBuffers == 1 && (T::kQuantizes || (!std::is_empty_v<AnyRimSum> && T::kMmaColumns > 160));
+    constexpr bool kScalesLast = kBuffers == 1 && T::kQuantizes;  // they come with the stage
     static_assert(kSteps % kBuffers == 0);
     constexpr int kRimSlab = kLiveSlabs - 1;
     float partials[kBuffers][T::kFragments * 4];

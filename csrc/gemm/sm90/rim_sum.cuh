@@ -58,10 +58,10 @@ class RimSum {
  private:
   static_assert(kRimRows == 8);  // one fragment
 
-  // The fewer things it depends on, the fewer registers it takes.
+  // A constant where it can be, which saves a register.
   static __device__ __forceinline__ uint32_t weight_scale_of(unsigned first_weight, int warp) {
     if constexpr (T::kWeightScales == 1) return 0;
-    return (first_weight + (T::kWeightsPerScale < kSlabRows ? 16 * warp : 0)) / T::kWeightsPerScale;
+    return (first_weight + 16 * warp) / T::kWeightsPerScale;
   }
 
   RimFragment& sum_;

@@ -75,6 +75,7 @@ FAULTS = {
         _host(
             "counts not clamped", "tile_scheduler.h", "rows_stride_), 0, most)", "rows_stride_), 0, most + 1)"
         ),
+        _host("a rim too long for its tiles", "rim.h", "return end - begin <=", "return end - begin - 1 <="),
         _host("split though batch invariant", "plan.cpp", " && !request.batch_invariant", ""),
         _host("num_sms counts clusters", "plan.cpp", "request.num_sms / cluster_size", "request.num_sms"),
     ],

@@ -101,7 +101,7 @@ double formula_microseconds(const GemmShape& shape, const Plan& plan, const Work
 double estimate_microseconds(const PlanRequest& request, const Plan& plan, const Capacity& capacity) {
   const Workload work(request, plan, capacity);
   const double formula = formula_microseconds(request.shape, plan, work, kCostConstants);
-  // Several waves of pairs gain only from more rows than the sweep has, so the correction never saw them win.
+  // Several waves of pairs gain only from more rows than the fit had, so the correction never saw them win.
   const bool beyond_sweep = request.shape.m >= kRowsWherePairsGain && request.num_sms == 0;
   if (kVariants[plan.variant].paired() && !plan.single_tile && beyond_sweep) return formula;
   return formula * correction(traits_of(request, plan, work), plan);

@@ -58,4 +58,11 @@ struct GemmParams {
   uint32_t* token_flags = nullptr;  // when `a` is made while the kernel runs (token_stream.h)
 };
 
+// Whether TMA can load the unquantized tokens of one batch: 16 bits wide, in aligned rows that do not
+// overlap.
+inline bool has_loadable_tokens(const View& x, const GemmShape& shape) {
+  return bytes_of(x.element) == 2 && x.has_aligned_rows(2) &&
+         (shape.m == 1 || x.row_stride >= 2 * int64_t{shape.k});
+}
+
 }  // namespace fp8blk

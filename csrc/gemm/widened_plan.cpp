@@ -86,10 +86,8 @@ bool serves(const GemmParams& params) {
 
 bool can_quantize(const GemmParams& params) {
   const View& x = params.a;
-  const int64_t row_bytes = 2 * int64_t{params.shape.k};
-  return x.element == Element::kBFloat16 && x.has_aligned_rows(2) &&
-         (params.shape.m == 1 || x.row_stride >= row_bytes) &&
-         (params.shape.batches == 1 || x.batch_stride >= row_bytes);
+  return x.element == Element::kBFloat16 && has_loadable_tokens(x, params.shape) &&
+         (params.shape.batches == 1 || x.batch_stride >= 2 * int64_t{params.shape.k});
 }
 
 std::vector<Plan> candidate_plans(const Request& request, const Capacity& capacity) {

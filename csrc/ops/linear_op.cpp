@@ -7,16 +7,13 @@ namespace fp8blk::ops {
 namespace {
 
 // Makes the product's `a` from the tokens, in a launch of its own, and `a_scales` unless it is given.
-void quantize_tokens(Call& call, GemmParams& params, const View& x) {
+void quantize_tokens(Call& call, Product& product) {
+  const GemmParams& params = product.params;
   const GemmShape& shape = params.shape;
   const BlockShape blocks{shape.batches, shape.m, shape.k, 1, shape.block_k};
-  params.a = call.temporary(int64_t{shape.batches} * shape.m, shape.k, Element::kCode);
-  params.a.batch_stride = shape.m * params.a.row_stride;
+  const View x = params.a;
   const bool scale_is_given = params.a_scales.data != nullptr;
-  if (!scale_is_given) {
-    params.a_scales = call.temporary_scales(shape.m, shape.batches * blocks.groups());
-    params.a_scales.batch_stride = blocks.groups() * params.a_scales.column_stride;
-  }
+  product.allocate_quantized_tokens();
   (scale_is_given ? launch_quantize_with_scale : launch_quantize)(
       {blocks, x, params.a, params.a_scales, params.scale_format, kDefaultEps, /*before_gemm=*/true},
       call.stream());
@@ -47,7 +44,7 @@ Tensor linear(Call& call, const Tensor& x, const Tensor& w, const Tensor& w_scal
   if (x.numel() > 0) {
     params.a = tokens_of(x);
     if (input_scale) params.a_scales = {call.view(*input_scale).data, 0, 0, 0, input_scale->element()};
-    if (!product.quantizes(params.a, input_scale.has_value())) quantize_tokens(call, params, View(params.a));
+    if (!product.quantizes(params.a, input_scale.has_value())) quantize_tokens(call, product);
   }
   product.run();
   return out;

@@ -95,8 +95,7 @@ bool Product::quantizes(const View& x, bool scale_is_given) {
   if (call_.architecture() != 90 || options_.backend == Backend::kCutlass) return false;
   if (sm90::widened::serves(params)) return true;
   scale_is_given_ = scale_is_given;
-  can_quantize_ = bytes_of(x.element) == 2 && x.has_aligned_rows(2) &&
-                  (params.shape.m == 1 || x.row_stride >= 2 * int64_t{params.shape.k});
+  can_quantize_ = has_loadable_tokens(x, params.shape);
   if (!can_quantize_) return false;
   const sm90::Plan chosen = plan();
   return sm90::kVariants[chosen.variant].quantizes() || chosen.quantizer_sms > 0;
@@ -128,11 +127,20 @@ void Product::run() {
   sm90::launch_gemm(params, chosen, call_.device(), call_.stream());
 }
 
+void Product::allocate_quantized_tokens() {
+  const GemmShape& shape = params.shape;
+  params.a = call_.temporary(int64_t{shape.batches} * shape.m, shape.k, Element::kCode);
+  params.a.batch_stride = shape.m * params.a.row_stride;
+  if (params.a_scales.data != nullptr) return;
+  const int64_t groups = ceil_div(int64_t{shape.k}, shape.block_k);
+  params.a_scales = call_.temporary_scales(shape.m, shape.batches * groups);
+  params.a_scales.batch_stride = groups * params.a_scales.column_stride;
+}
+
 void Product::start_token_stream(const sm90::Plan& plan) {
   const GemmShape& shape = params.shape;
   const View x = params.a;
-  params.a = call_.temporary(shape.m, shape.k, Element::kCode);
-  params.a_scales = call_.temporary_scales(shape.m, shape.k_blocks());
+  allocate_quantized_tokens();
   params.token_flags =
       reinterpret_cast<uint32_t*>(call_.temporary(1, plan.token_stream(shape).count(), Element::kInt32).data);
   sm90::launch_token_stream(x, params, plan, call_.device(), call_.stream());

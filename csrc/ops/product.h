@@ -32,6 +32,9 @@ class Product {
   // Either way `run` then takes the plan that was chosen with the quantizer in mind.
   bool quantizes(const View& x, bool scale_is_given);
 
+  // Points `a` at new memory for codes, and `a_scales` too unless a static scale is there.
+  void allocate_quantized_tokens();
+
   // Makes this product quantize SiLU(gate) * up of its result, and store only that, if it has the
   // rows to gain from it. `x` is the type that the result would have had.
   bool take_gate(Element x);

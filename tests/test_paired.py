@@ -9,6 +9,7 @@ from guard_bands import guarded
 from operands import hard_values, random_operand
 from oracle import assert_same_bits
 from planned_cases import H100
+from replays import wrong_values_in_replays
 
 SHAPES = [(4096, 576, 7168), (4001, 570, 5128), (8225, 560, 6272), (4066, 545, 6144)]
 
@@ -71,18 +72,7 @@ def test_a_static_scale_gives_the_bits_of_a_separate_quantizer(shape, block_size
 
 def test_replays_beside_a_competing_stream_keep_the_bits(shape):
     m, n, k = shape
-    w, side = random_operand(n, k, device="cuda", block_size=(128, 128))[:2], torch.cuda.Stream()
+    w = random_operand(n, k, device="cuda", block_size=(128, 128))[:2]
     xs = torch.randn(2, m, k, device="cuda").bfloat16()
     expected = [fp8blk.gemm(*fp8blk.quantize(x), *w) for x in xs]
-    side.wait_stream(torch.cuda.current_stream())
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        outs = [fp8blk.linear(xs[call % 2], *w) for call in range(4)]
-    wrong = torch.zeros((), dtype=torch.int64, device="cuda")
-    for replay in range(50):
-        if replay % 2:
-            with torch.cuda.stream(side):
-                fp8blk.linear(xs[0], *w)
-        graph.replay()
-        wrong += sum((out != expected[call % 2]).sum() for call, out in enumerate(outs))
-    assert wrong.item() == 0
+    assert wrong_values_in_replays(lambda i: fp8blk.linear(xs[i], *w), expected, 50) == 0

@@ -9,6 +9,7 @@ from guard_bands import guarded
 from operands import random_pair, restrided
 from oracle import assert_product, assert_same_bits
 from planned_cases import H100
+from replays import wrong_values_in_replays
 
 RIMMED = "taking the last rows along"
 # One row and whole pieces, one wave and several, ragged N and K.
@@ -79,18 +80,7 @@ def test_one_static_scale_reaches_the_rim(shape, block_size):
 
 def test_replays_beside_a_competing_stream_keep_the_bits(shape):
     m, n, k = shape
-    pairs, side = [random_pair((m, k), (n, k), "cuda") for _ in range(2)], torch.cuda.Stream()
+    pairs = [random_pair((m, k), (n, k), "cuda") for _ in range(2)]
     calls = [(*a[:2], *w[:2]) for a, w in pairs]
     expected = [fp8blk.gemm(*call) for call in calls]
-    side.wait_stream(torch.cuda.current_stream())
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        outs = [fp8blk.gemm(*calls[index % 2]) for index in range(4)]
-    wrong = torch.zeros((), dtype=torch.int64, device="cuda")
-    for replay in range(200):
-        if replay % 2:
-            with torch.cuda.stream(side):
-                fp8blk.gemm(*calls[0])
-        graph.replay()
-        wrong += sum((out != expected[index % 2]).sum() for index, out in enumerate(outs))
-    assert wrong.item() == 0
+    assert wrong_values_in_replays(lambda i: fp8blk.gemm(*calls[i]), expected, 200) == 0

@@ -7,6 +7,7 @@ import fp8blk
 from fp8blk._library import describe_plan
 from operands import hard_values, random_operand
 from oracle import assert_same_bits
+from replays import wrong_values_in_replays
 
 pytestmark = pytest.mark.gpu
 
@@ -39,20 +40,8 @@ def test_equals_quantize_then_gemm(streamed, dtype, scale_format):
 
 def test_no_call_takes_the_tokens_or_the_flags_of_the_one_before(streamed):
     """The allocator gives every call the same memory. A second stream competes for the SMs."""
-    side = torch.cuda.Stream()
     for m, k, w in streamed:
         xs = torch.randn(2, m, k, device="cuda").bfloat16()
         expected = [in_two_steps(x, w) for x in xs]
-        side.wait_stream(torch.cuda.current_stream())
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            outs = [fp8blk.linear(xs[call % 2], *w) for call in range(4)]
-        wrong = torch.zeros((), dtype=torch.int64, device="cuda")
-        for replay in range(30):
-            if replay % 2:
-                with torch.cuda.stream(side):
-                    fp8blk.linear(xs[0], *w)
-            graph.replay()
-            wrong += sum((out != expected[call % 2]).sum() for call, out in enumerate(outs))
-        torch.cuda.synchronize()
-        assert wrong.item() == 0, (m, k)
+        wrong = wrong_values_in_replays(lambda i, xs=xs, w=w: fp8blk.linear(xs[i], *w), expected, 30)
+        assert wrong == 0, (m, k)

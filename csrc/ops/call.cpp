@@ -103,6 +103,12 @@ View Call::temporary(int64_t rows, int64_t columns, Element element, bool dense)
   return view;
 }
 
+View Call::temporary_batch(int64_t batches, int64_t rows, int64_t columns, Element element) {
+  View view = temporary(batches * rows, columns, element);
+  view.batch_stride = rows * view.row_stride;
+  return view;
+}
+
 View Call::temporary_scales(int64_t rows, int64_t groups) {
   View view = temporary(groups, rows, Element::kFloat32);
   std::swap(view.row_stride, view.column_stride);

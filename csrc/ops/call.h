@@ -31,6 +31,9 @@ class Call {
   // Memory for a matrix with aligned rows, or with `dense`, with no gaps between them.
   View temporary(int64_t rows, int64_t columns, Element element, bool dense = false);
 
+  // The same for a stack of matrices with aligned rows.
+  View temporary_batch(int64_t batches, int64_t rows, int64_t columns, Element element);
+
   // Memory for the fp32 scales of `rows` rows, in the "tma" layout.
   View temporary_scales(int64_t rows, int64_t groups);
 

@@ -129,8 +129,7 @@ void Product::run() {
 
 void Product::allocate_quantized_tokens() {
   const GemmShape& shape = params.shape;
-  params.a = call_.temporary(int64_t{shape.batches} * shape.m, shape.k, Element::kCode);
-  params.a.batch_stride = shape.m * params.a.row_stride;
+  params.a = call_.temporary_batch(shape.batches, shape.m, shape.k, Element::kCode);
   if (params.a_scales.data != nullptr) return;
   const int64_t groups = ceil_div(int64_t{shape.k}, shape.block_k);
   params.a_scales = call_.temporary_scales(shape.m, shape.batches * groups);

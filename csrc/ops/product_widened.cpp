@@ -9,18 +9,11 @@ namespace {
 
 namespace widened = sm90::widened;
 
-View temporary_batch(Call& call, int64_t batches, int64_t rows, int64_t columns, Element element) {
-  View view = call.temporary(batches * rows, columns, element);
-  view.batch_stride = rows * view.row_stride;
-  return view;
-}
-
 View packed_copy_of_scales(Call& call, const GemmParams& params) {
   const GemmShape& shape = params.shape;
   const BlockShape scales{shape.batches, ceil_div<int64_t>(shape.n, shape.block_n),
                           ceil_div<int64_t>(shape.k, shape.block_k)};
-  View copy =
-      temporary_batch(call, scales.batches, scales.rows, ceil_div(scales.columns, 4), Element::kInt32);
+  View copy = call.temporary_batch(scales.batches, scales.rows, ceil_div(scales.columns, 4), Element::kInt32);
   copy.element = Element::kPackedExponents;
   launch_convert_scales(scales, params.w_scales, copy, nullptr, call.stream());
   return copy;
@@ -36,7 +29,7 @@ void run_widened(Call& call, GemmParams params, const Options& options) {
   const widened::Plan plan = remembered_plan(request, call.device());
   const widened::Variant& variant = widened::kVariants[plan.variant];
   const auto wide_matrices = [&](int rows) {
-    return temporary_batch(call, shape.batches, rows, widened::widened_columns(shape.k), Element::kBFloat16);
+    return call.temporary_batch(shape.batches, rows, widened::widened_columns(shape.k), Element::kBFloat16);
   };
   widened::WideOperand wide;
   if (variant.wide_weights()) {

@@ -9,8 +9,8 @@
 namespace fp8blk::sm90 {
 
 constexpr int kSlabRows = 64;  // rows of one wgmma
-constexpr int kRimRows =
-    8;  // that a tile can take along (rim.h); the sums of more would not fit the registers
+// That a tile can take along (rim.h). The sums of more would not fit the registers.
+constexpr int kRimRows = 8;
 constexpr int kMaxCluster = 8;
 constexpr int kMaxStages = 16;
 constexpr int kTileSlots = 4;  // tiles that the scheduler may run ahead
@@ -81,8 +81,8 @@ struct Variant {
     return tokens >= 128 || paired() ? 4 : 8;
   }
   constexpr int chunk_floats() const {
-    return round_up(chunk_blocks() * parts() * (tokens + weight_scale_slots() + rim_rows()),
-                    32);  // as TMA aligns
+    const int in_part = tokens + weight_scale_slots() + rim_rows();
+    return round_up(chunk_blocks() * parts() * in_part, 32);  // as TMA aligns
   }
   constexpr int token_bytes() const { return tokens * kBlockK * (kind == Kind::kQuantizing ? 2 : 1); }
   constexpr int code_bytes() const { return token_bytes() + (weights + rim_rows()) * kBlockK; }

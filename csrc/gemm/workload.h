@@ -72,12 +72,11 @@ static_assert(kVariants[kLikeGated].tokens * kVariants[kLikeGated].weights == 12
 constexpr int swept_variant(const Plan& plan) {
   const Variant& own = kVariants[plan.variant];
   if (!own.rimmed()) return own.gated() ? kLikeGated : plan.variant;
-  return std::ranges::find_if(kVariants,
-                              [&](const Variant& other) {
-                                return other.kind == Kind::kWide && other.tokens == own.tokens &&
-                                       other.weights == own.weights && other.buffers == own.buffers;
-                              }) -
-         kVariants;
+  const auto is_twin = [&](const Variant& other) {
+    return other.kind == Kind::kWide && other.tokens == own.tokens && other.weights == own.weights &&
+           other.buffers == own.buffers;
+  };
+  return std::ranges::find_if(kVariants, is_twin) - kVariants;
 }
 
 }  // namespace fp8blk::sm90

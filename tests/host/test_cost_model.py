@@ -41,7 +41,7 @@ def test_fewer_choices_are_never_faster(n, k):
 @pytest.mark.parametrize("rows", [range(1, 301), range(1000, 1051)], ids=["to 300", "around 1025"])
 @pytest.mark.parametrize(("n", "k"), [*LAYERS, (4096, 7168), (32768, 512), (10240, 5120), (51200, 5120)])
 def test_no_cliff_over_m(n, k, rows, can_quantize):
-    """One more row costs at most a tile's rows, and no more than 128, at the present cost of a row."""
+    """One more row costs no more than a tile's rows do now, counting up to 128, and never saves much."""
     times = {m: chosen_microseconds(m, n, k, can_quantize=can_quantize) for m in rows}
     for m, next_m in itertools.pairwise(rows):
         plan = host.Request(next_m, n, k, can_quantize=can_quantize).choose()

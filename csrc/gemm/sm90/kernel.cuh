@@ -75,6 +75,7 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Clust
   // In this order, or kernels would queue up on the SMs, two CTAs of the same one to an SM.
   wait_for_inputs(args);
   if (args.trigger_chunk == 0) let_next_kernel_start();  // or a scale warp does
+  // With a rim's second mainloop nvcc would make this a call, and ptxas would serialize the wgmmas.
   for_each_tile(control_block(), [&](const Tile& tile, Cursor slot) __attribute__((always_inline)) {
     Accumulator<T> sum;
     RimFragment rim_sum = {};

@@ -66,6 +66,7 @@ class Operands {
     advance_chunk();
   }
 
+  // `last_read` depends on every scale whose load may still be under way.
   __device__ __forceinline__ void release_chunk_after(uint32_t last_read) {
     warp_arrive_after(last_read, control_ + offsetof(Control, chunk_free) + chunk_);
     advance_chunk();

@@ -35,14 +35,14 @@ class RimSum {
 
   // `weight_scales` are a chunk's, which the rim's follow.
   __device__ __forceinline__ void load_scales(const float* weight_scales, int block) {
-    const float* rim_scales = weight_scales + T::kChunkBlocks * T::kWeightScaleSlots + block * kRimRows;
+    const float* rim_scales = weight_scales + T::kRimScalesAt + block * kRimRows;
     weight_scale_ = weight_scales[block * T::kWeightScaleSlots + weight_scale_at_];
     token_scales_ = reinterpret_cast<const float2*>(rim_scales)[lane_index() % 4];
   }
 
   // Gives bits that depend on all the scales that were loaded.
   __device__ __forceinline__ uint32_t make_factors() {
-    factors_[0] = __fmul_rn(token_scales_.x, weight_scale_),
+    factors_[0] = __fmul_rn(token_scales_.x, weight_scale_);
     factors_[1] = __fmul_rn(token_scales_.y, weight_scale_);
     pin(factors_);
     return __float_as_uint(factors_[0]);

@@ -50,7 +50,7 @@ struct Shared {
     return token_scales(chunk) + T::kChunkBlocks * T::kParts * T::kTokens;
   }
   __device__ __forceinline__ float* rim_scales(int chunk) const {
-    return weight_scales(chunk) + T::kChunkBlocks * T::kWeightScaleSlots;
+    return weight_scales(chunk) + T::kRimScalesAt;
   }
   // The token scales that the quantizer warps made.
   __device__ __forceinline__ float* made_scales(int stage) const {

@@ -48,6 +48,7 @@ struct Traits {
   static constexpr int kTokensAt = kPaired ? kVariant.staging_bytes() : 0;
   static constexpr int kWeightsAt = kPaired ? 0 : kVariant.token_bytes();
   static constexpr int kRimAt = kWeightsAt + kWeights * kBlockK;
+  static constexpr int kRimScalesAt = kChunkBlocks * kWeightScaleSlots;  // from a chunk's weight scales
 
   static_assert(kSlabs * kSlabRows * kMathGroups * kMmaColumns == kTokens * kSlabWeights &&
                 kMmaColumns % 16 == 0);

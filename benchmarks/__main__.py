@@ -12,9 +12,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fp8blk._bench import tables
-from fp8blk._bench.contest import Selection
-from fp8blk._bench.results import Results
+from fp8blk._command.bench import tables
+from fp8blk._command.bench.contest import Selection
+from fp8blk._command.bench.results import Results
 
 from .suites import SUITES, cases_of
 
@@ -87,14 +87,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         results, status = _measure(suites, selection, args.out / f"{name}.json", args.resume)
 
     if not args.no_plot:
-        from fp8blk._bench.plots import draw
+        from fp8blk._command.bench.plots import draw
 
         draw(results, args.out / f"{name}.png")
     return status
 
 
 def _measure(suites: Sequence[str], selection: Selection, path: Path, resume: bool) -> tuple[Results, int]:
-    from fp8blk._bench.runner import describe_machine, run
+    from fp8blk._command.bench.runner import describe_machine, run
 
     path.parent.mkdir(parents=True, exist_ok=True)
     results = Results.load(path) if resume and path.exists() else Results(describe_machine())

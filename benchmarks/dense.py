@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 import fp8blk
-from fp8blk._bench import dense
-from fp8blk._bench.contest import Case, Contest, Selection
-from fp8blk._bench.operands import quantize, random_activations, rotating_weights
+from fp8blk._command.bench import dense
+from fp8blk._command.bench.contest import Case, Contest, Selection
+from fp8blk._command.bench.operands import quantize, random_activations, rotating_weights
 
 from . import floors
 

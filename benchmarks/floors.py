@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8blk._bench.contest import Entrant
-from fp8blk._bench.operands import OWN_CODES, Weight, ceil_div, relative_error
+from fp8blk._command.bench.contest import Entrant
+from fp8blk._command.bench.operands import OWN_CODES, Weight, ceil_div, relative_error
 
 _WORDS_A_PROGRAM = 4096
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from fp8blk._bench.operands import Weight, dequantize, quantize, random_codes, random_scales, silu_mul
+from fp8blk._command.bench.operands import Weight, dequantize, quantize, random_codes, random_scales, silu_mul
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp8blk._bench.operands import BLOCK, FP8, ceil_div, empty_scales
+from fp8blk._command.bench.operands import BLOCK, FP8, ceil_div, empty_scales
 
 
 @triton.jit

@@ -12,9 +12,9 @@ from multiprocessing import get_context
 
 import torch
 
-from fp8blk._bench import peers, tables
-from fp8blk._bench.contest import Contest, Selection
-from fp8blk._bench.operands import (
+from fp8blk._command.bench import peers, tables
+from fp8blk._command.bench.contest import Contest, Selection
+from fp8blk._command.bench.operands import (
     Weight,
     random_activations,
     random_codes,
@@ -22,8 +22,8 @@ from fp8blk._bench.operands import (
     rotating_experts,
     rotating_weights,
 )
-from fp8blk._bench.results import Outcome, Row
-from fp8blk._bench.timing import checked_outcomes, recording_failure
+from fp8blk._command.bench.results import Outcome, Row
+from fp8blk._command.bench.timing import checked_outcomes, recording_failure
 
 from .mixture import random_mixture
 from .suites import cases_of

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import fp8blk
-from fp8blk._bench.contest import Entrant
-from fp8blk._bench.operands import BLOCK, OWN_CODES, Weight, ceil_div, relative_error
+from fp8blk._command.bench.contest import Entrant
+from fp8blk._command.bench.operands import BLOCK, OWN_CODES, Weight, ceil_div, relative_error
 
 Tool = Callable[[Weight], Entrant]
 

@@ -18,9 +18,9 @@ from torch import Tensor
 from transformers import AttentionInterface, Qwen3Config, Qwen3ForCausalLM
 
 import fp8blk
-from fp8blk._bench import operands, timing
-from fp8blk._bench.contest import Contest, Entrant
-from fp8blk._bench.results import Outcome
+from fp8blk._command.bench import operands, timing
+from fp8blk._command.bench.contest import Contest, Entrant
+from fp8blk._command.bench.results import Outcome
 
 QWEN3_8B = {
     "vocab_size": 151936,

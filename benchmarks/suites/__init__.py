@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from fp8blk._bench.contest import Case, Selection
+from fp8blk._command.bench.contest import Case, Selection
 
 SUITES = (
     "gemm",

@@ -6,8 +6,8 @@ from functools import partial
 from torch import Tensor
 
 import fp8blk
-from fp8blk._bench.contest import Case, Contest, Entrant, Selection, label
-from fp8blk._bench.operands import (
+from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection, label
+from fp8blk._command.bench.operands import (
     SAME_CODES,
     column_major,
     dequantize,
@@ -16,7 +16,7 @@ from fp8blk._bench.operands import (
     relative_error,
     rotating_weights,
 )
-from fp8blk._bench.timing import race
+from fp8blk._command.bench.timing import race
 
 M = (*range(1, 301), *range(1020, 1061))
 

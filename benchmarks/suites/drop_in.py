@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 import fp8blk
-from fp8blk._bench import operands
-from fp8blk._bench.contest import Case, Contest, Entrant, Selection, label
-from fp8blk._bench.timing import race, race_on_host
+from fp8blk._command.bench import operands
+from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection, label
+from fp8blk._command.bench.timing import race, race_on_host
 from fp8blk.hosts import deep_gemm
 
 from .experts import ALIGNMENT

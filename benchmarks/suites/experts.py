@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import fp8blk
-from fp8blk._bench import peers
-from fp8blk._bench.contest import Case, Contest, Entrant, Selection, label
-from fp8blk._bench.operands import (
+from fp8blk._command.bench import peers
+from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection, label
+from fp8blk._command.bench.operands import (
     OWN_CODES,
     SAME_CODES,
     Weight,
@@ -21,7 +21,7 @@ from fp8blk._bench.operands import (
     rotating_experts,
     round_up,
 )
-from fp8blk._bench.timing import race
+from fp8blk._command.bench.timing import race
 
 from .. import floors
 

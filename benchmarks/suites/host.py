@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fp8blk
-from fp8blk._bench.contest import Case, Contest, Entrant, Selection, label
-from fp8blk._bench.operands import (
+from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection, label
+from fp8blk._command.bench.operands import (
     OWN_CODES,
     SAME_CODES,
     dequantize,
@@ -18,7 +18,7 @@ from fp8blk._bench.operands import (
     relative_error,
     rotating_weights,
 )
-from fp8blk._bench.timing import race_on_host
+from fp8blk._command.bench.timing import race_on_host
 
 
 def cases(selection: Selection) -> Iterator[Case]:

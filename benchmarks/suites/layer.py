@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fp8blk
-from fp8blk._bench import peers
-from fp8blk._bench.contest import Case, Contest, Entrant, Selection
-from fp8blk._bench.operands import (
+from fp8blk._command.bench import peers
+from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection
+from fp8blk._command.bench.operands import (
     OWN_CODES,
     Weight,
     random_activations,
@@ -22,8 +22,8 @@ from fp8blk._bench.operands import (
     rotating_weights,
     silu_mul,
 )
-from fp8blk._bench.results import Role
-from fp8blk._bench.timing import race
+from fp8blk._command.bench.results import Role
+from fp8blk._command.bench.timing import race
 
 from .. import peer_kernels
 

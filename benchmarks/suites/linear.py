@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fp8blk._bench.contest import Case, Selection
+from fp8blk._command.bench.contest import Case, Selection
 
 from ..dense import dense_cases
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import fp8blk
-from fp8blk._bench.contest import Case, Contest, Entrant, Selection, label
-from fp8blk._bench.operands import (
+from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection, label
+from fp8blk._command.bench.operands import (
     OWN_CODES,
     SAME_CODES,
     Weight,
@@ -23,8 +23,8 @@ from fp8blk._bench.operands import (
     random_scales,
     relative_error,
 )
-from fp8blk._bench.results import Outcome
-from fp8blk._bench.timing import checked_outcomes
+from fp8blk._command.bench.results import Outcome
+from fp8blk._command.bench.timing import checked_outcomes
 
 from .. import peak_memory
 from ..mixture import random_mixture, random_routing

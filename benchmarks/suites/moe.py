@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 import fp8blk
-from fp8blk._bench import peers
-from fp8blk._bench.contest import Case, Contest, Entrant, Selection, label
-from fp8blk._bench.operands import (
+from fp8blk._command.bench import peers
+from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection, label
+from fp8blk._command.bench.operands import (
     OWN_CODES,
     Weight,
     ceil_div,
@@ -23,7 +23,7 @@ from fp8blk._bench.operands import (
     relative_error,
     round_up,
 )
-from fp8blk._bench.timing import race
+from fp8blk._command.bench.timing import race
 
 from .. import floors, peer_kernels
 from ..mixture import Mixture, random_mixture, random_routing

@@ -6,9 +6,9 @@ from functools import partial
 from torch import Tensor
 
 import fp8blk
-from fp8blk._bench import peers
-from fp8blk._bench.contest import Case, Contest, Entrant, Selection
-from fp8blk._bench.operands import (
+from fp8blk._command.bench import peers
+from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection
+from fp8blk._command.bench.operands import (
     OWN_CODES,
     copies_to_rotate,
     dequantize,
@@ -16,7 +16,7 @@ from fp8blk._bench.operands import (
     relative_error,
     silu_mul,
 )
-from fp8blk._bench.timing import race
+from fp8blk._command.bench.timing import race
 
 from .. import floors
 

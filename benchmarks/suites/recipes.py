@@ -18,9 +18,9 @@ import triton.language as tl
 from torch import Tensor
 
 import fp8blk
-from fp8blk._bench import dense, peers
-from fp8blk._bench.contest import Case, Contest, Entrant, Selection
-from fp8blk._bench.operands import (
+from fp8blk._command.bench import dense, peers
+from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection
+from fp8blk._command.bench.operands import (
     FP8,
     FP8_MAX,
     OWN_CODES,

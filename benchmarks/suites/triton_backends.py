@@ -8,9 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fp8blk
-from fp8blk._bench import dense
-from fp8blk._bench.contest import Case, Contest, Entrant, Selection
-from fp8blk._bench.operands import OWN_CODES, SAME_CODES, random_activations, relative_error, rotating_weights
+from fp8blk._command.bench import dense
+from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection
+from fp8blk._command.bench.operands import (
+    OWN_CODES,
+    SAME_CODES,
+    random_activations,
+    relative_error,
+    rotating_weights,
+)
 
 from ..dense import OTHER_M, OTHER_SHAPES, SHAPES, M
 

@@ -22,7 +22,7 @@ from ._functions import (
 )
 from ._fusion import enable_fusion
 from ._library import build_info
-from ._models import convert, from_pretrained
+from ._models.convert import convert, from_pretrained
 from ._version import __version__
 from ._weight_tools import (
     dequantize_mxfp4,

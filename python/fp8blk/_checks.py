@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from . import _config, _scales
-from . import _expectations as expect
-from ._expectations import Refusal
-from ._reference.pieces import leading_pieces
+from ._backends.reference.pieces import leading_pieces
+from ._ops import expectations as expect
+from ._ops.expectations import Refusal
 
 
 def _per_expert(name: str, counts: Tensor, owner_name: str, owner: Tensor) -> None:

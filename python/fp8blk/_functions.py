@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ._config import AMBIENT, state
-from ._no_gradient import refuse_gradient
 from ._ops import ops
+from ._ops.no_gradient import refuse_gradient
 
 _quantize = ops.quantize.default
 _dequantize = ops.dequantize.default

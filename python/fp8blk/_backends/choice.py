@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _config
-from .._expectations import Refusal
+from .._ops.expectations import Refusal
 from .gpu import lacks_fp8_tensor_cores
 from .interface import CONVERSIONS, PRODUCTS, Arguments, Backend
 

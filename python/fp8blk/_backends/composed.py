@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._reference.fused_quantizers import gated
-from .._reference.pieces import as_rows
-from .._reference.quantizers import quantize_static
+from .reference.fused_quantizers import gated
+from .reference.pieces import as_rows
+from .reference.quantizers import quantize_static
 
 Product = Callable[..., Tensor]
 

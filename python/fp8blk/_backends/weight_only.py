@@ -16,4 +16,4 @@ def _why_unavailable(device: torch.device) -> str:
     return triton.why_unavailable(device)
 
 
-BACKEND = Backend(triton.products(widens=True), _why_unavailable, triton.why_beyond_limits)
+BACKEND = Backend(triton.product_kernels(widens=True), _why_unavailable, triton.why_beyond_limits)

@@ -10,7 +10,7 @@ from .. import _config, _library, _scales
 from .._backends import choice
 from .._backends.gpu import architecture
 from .._backends.interface import PRODUCTS
-from .._expectations import Refusal
+from .._ops.expectations import Refusal
 from . import arguments
 
 SUMMARY = "describe the build, the GPUs, the backends and the kernel for a shape"

@@ -4,7 +4,7 @@ from pathlib import Path
 import torch
 
 from .. import _scales
-from .._models import require_extra
+from .._models.convert import require_extra
 from . import arguments
 
 SUMMARY = "write a Hugging Face checkpoint again, in FP8"
@@ -57,8 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     require_extra("it")
-    from .._checkpoints.files import find_folder
-    from .._checkpoints.streaming import check_destination, quantize_folder
+    from .._models.checkpoints.files import find_folder
+    from .._models.checkpoints.streaming import check_destination, quantize_folder
 
     if options.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device is cuda, but PyTorch sees no CUDA GPU")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._expectations import FLOAT_DTYPES
+from .._ops.expectations import FLOAT_DTYPES
 
 aten = torch.ops.aten
 

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _expectations as expect
 from .. import _scales
+from .._backends.reference.quantizers import encode_static
 from .._functions import grouped_gemm, moe, quantize
-from .._reference.quantizers import encode_static
+from .._ops import expectations as expect
 from . import _expert_scales
 from ._layer import QuantizedLayer, frozen, quantize_for_storage, refusing_as
 

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .. import _expectations as expect
 from .. import _scales
 from .._functions import quantize_weight
+from .._ops import expectations as expect
 
 CODES = torch.float8_e4m3fn
 

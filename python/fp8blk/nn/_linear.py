@@ -3,8 +3,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .. import _expectations as expect
 from .._functions import linear
+from .._ops import expectations as expect
 from ._layer import QuantizedLayer, frozen, quantize_for_storage, refusing_as
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .. import _expectations as expect
 from .. import _shards
+from .._ops import expectations as expect
 from .._weight_tools import shard_weight
 from ..nn import Experts, Linear
 from ..nn._expert_scales import to_height

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor import parallel as torch_parallel
 
-from .._expectations import Refusal
+from .._ops.expectations import Refusal
 from ..nn import Experts, Linear
 from ..nn._layer import QuantizedLayer
 from . import _splits

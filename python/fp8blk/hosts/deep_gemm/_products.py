@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ... import _config, _scales
-from ..._expectations import FLOAT_DTYPES
 from ..._ops import ops
+from ..._ops.expectations import FLOAT_DTYPES
 from ._settings import settings
 
 Operand = Sequence[Tensor]

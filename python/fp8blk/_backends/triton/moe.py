@@ -1,0 +1,142 @@
+"""A mixture-of-experts layer: sort the slots, multiply, activate, multiply, combine.
+
+A slot is one of a token's `top_k` choices. Sorted by expert, the slots with a valid id are the rows of two
+grouped products.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ... import _fakes
+from ..._scales import block_count
+from ..interface import Options
+from .portable import loop, store_rounded, to_float, wait_for_inputs
+from .products import grouped_gemm
+from .quantizers import activate, quantize
+from .target import target_of
+
+_BLOCK = tl.constexpr(1024)
+
+
+@triton.jit(do_not_specialize=["slot_count"], do_not_specialize_on_alignment=["ids", "slot_weights"])
+def _sort_slots(
+    ids: tl.tensor,
+    slot_weights: tl.tensor,
+    offsets: tl.tensor,
+    slot_rows: tl.tensor,
+    row_tokens: tl.tensor,
+    row_weights: tl.tensor | None,
+    slot_count: tl.int32,
+    top_k: tl.int32,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """Each program places one expert's slots, in their order, after those of the experts before it."""
+    wait_for_inputs(OVERLAPS)
+    expert = tl.program_id(0)
+    earlier = tl.zeros((_BLOCK,), tl.int32)
+    for first in loop(0, slot_count, _BLOCK):
+        slots = first + tl.arange(0, _BLOCK)
+        chosen = tl.load(ids + slots, slots < slot_count, other=-1)
+        earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+    end = tl.sum(earlier)
+    for first in loop(0, slot_count, _BLOCK):
+        slots = first + tl.arange(0, _BLOCK)
+        own = tl.load(ids + slots, slots < slot_count, other=-1) == expert
+        rows = end + tl.cumsum(own.to(tl.int32)) - 1
+        tl.store(slot_rows + slots, rows, own)
+        tl.store(row_tokens + rows, slots // top_k, own)
+        if row_weights is not None:
+            tl.store(row_weights + rows, to_float(tl.load(slot_weights + slots, own)), own)
+        end += tl.sum(own.to(tl.int32))
+    tl.store(offsets + expert, end)
+
+
+@triton.jit(do_not_specialize=["experts"], do_not_specialize_on_alignment=["ids", "slot_weights"])
+def _combine_slots(
+    y: tl.tensor,
+    ids: tl.tensor,
+    slot_weights: tl.tensor | None,
+    slot_rows: tl.tensor,
+    out: tl.tensor,
+    experts: tl.int32,
+    hidden: tl.int32,
+    factor: tl.float32,
+    SLOTS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """Each row of `out` is the weighted sum of `SLOTS` neighbouring slots."""
+    wait_for_inputs(OVERLAPS)
+    blocks = tl.cdiv(hidden, _BLOCK)
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * _BLOCK + tl.arange(0, _BLOCK)
+    total = tl.zeros((_BLOCK,), tl.float32)
+    for choice in range(SLOTS):
+        slot = row * SLOTS + choice
+        expert = tl.load(ids + slot)
+        valid = (expert >= 0) & (expert < experts)
+        source = tl.load(slot_rows + slot, valid, other=0).to(tl.int64)
+        values = to_float(tl.load(y + source * hidden + columns, columns < tl.where(valid, hidden, 0)))
+        weight = factor if slot_weights is None else to_float(tl.load(slot_weights + slot)) * factor
+        total += tl.where(valid, values * weight, 0.0)
+    store_rounded(out + row * hidden + columns, total, columns < hidden)
+
+
+def moe(
+    x: Tensor,
+    w13: Tensor,
+    w13_scales: Tensor,
+    w2: Tensor,
+    w2_scales: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    block_size: Sequence[int],
+    activation: str,
+    routed_scaling_factor: float,
+    apply_router_weight_on_input: bool,
+    combine: bool,
+    options: Options,
+    widens: bool,
+) -> Tensor:
+    overlap = target_of(x.device).overlap
+    experts, hidden, slots, top_k = len(w13), x.shape[1], topk_ids.numel(), topk_ids.shape[1]
+    ids, slot_weights = topk_ids.contiguous(), topk_weights.contiguous()
+    offsets, slot_rows, row_tokens = (
+        x.new_empty(size, dtype=torch.int32) for size in (experts, slots, slots)
+    )
+    row_weights = x.new_empty(slots, dtype=torch.float32) if apply_router_weight_on_input else None
+    _sort_slots[(experts,)](
+        ids, slot_weights, offsets, slot_rows, row_tokens, row_weights, slots, top_k, **overlap
+    )
+
+    product = partial(
+        grouped_gemm,
+        offsets=offsets,
+        out_dtype=x.dtype,
+        block_size=block_size,
+        options=options,
+        widens=widens,
+    )
+    a, a_scales = (x, None) if widens else quantize(x, block_size[1])
+    h = product(a, a_scales, w13, w13_scales, a_rows=row_tokens)
+    a, a_scales = activate(h, activation, offsets[-1:], row_weights, None if widens else block_size[1])
+    y = product(a, a_scales, w2, w2_scales)
+
+    out = _fakes.moe(x, topk_ids, combine)
+    _combine_slots[(out.numel() // hidden * block_count(hidden, _BLOCK.value),)](
+        y,
+        ids,
+        None if apply_router_weight_on_input else slot_weights,
+        slot_rows,
+        out,
+        experts,
+        hidden,
+        routed_scaling_factor,
+        SLOTS=top_k if combine else 1,
+        **overlap,
+    )
+    return out

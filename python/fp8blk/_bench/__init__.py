@@ -1,1 +1,0 @@
-"""The timing method and the peers' adapters, for `fp8blk bench` and the repository's benchmarks."""

@@ -1,0 +1,1 @@
+"""Whole models: which layers to convert, converting them, and their checkpoints."""

@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fp8blk._command.bench import tables
-from fp8blk._command.bench.contest import Selection
 from fp8blk._command.bench.results import Results
 
-from .suites import SUITES, cases_of
+from . import report
+from .suites import SUITES, Selection, cases_of
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,8 +71,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error(f"{saved} has no rows of these suites")
         name = name or saved.stem
         args.out.mkdir(parents=True, exist_ok=True)
-        (args.out / f"{name}.md").write_text(tables.markdown(results))
-        print(tables.markdown(results), end="")
+        (args.out / f"{name}.md").write_text(report.markdown(results))
+        print(report.markdown(results), end="")
         status = 0
     else:
         import torch
@@ -89,7 +89,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not args.no_plot:
         from fp8blk._command.bench.plots import draw
 
-        draw(results, args.out / f"{name}.png")
+        from .plots import draw_panel
+
+        draw(results, args.out / f"{name}.png", draw_panel)
     return status
 
 
@@ -99,7 +101,9 @@ def _measure(suites: Sequence[str], selection: Selection, path: Path, resume: bo
     path.parent.mkdir(parents=True, exist_ok=True)
     results = Results.load(path) if resume and path.exists() else Results(describe_machine())
     print(*(f"{key} {value}" for key, value in results.machine.items()), sep=", ", flush=True)
-    finished = run(suites, lambda suite: cases_of(suite, selection), results, path)
+    finished = run(
+        suites, lambda suite: cases_of(suite, selection), results, path, report.header, report.cells
+    )
     print(tables.summary(results), f"saved {path}", sep="\n", flush=True)
     if not finished:
         print("A kernel faulted, so this process can no longer use the GPU. Go on with --resume.", flush=True)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 import fp8blk
 from fp8blk._command.bench import dense
-from fp8blk._command.bench.contest import Case, Contest, Selection
+from fp8blk._command.bench.contest import Case, Contest
 from fp8blk._command.bench.operands import quantize, random_activations, rotating_weights
 
 from . import floors
+from .suites import Selection
 
 SHAPES = [  # N x K of DeepSeek-V3's and Qwen3-MoE's layers
     (2112, 7168),

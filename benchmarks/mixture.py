@@ -4,9 +4,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fp8blk._command.bench.operands import Weight, dequantize, quantize, random_codes, random_scales, silu_mul
+from fp8blk._command.bench.operands import (
+    Weight,
+    copies_to_rotate,
+    dequantize,
+    quantize,
+    random_codes,
+    random_scales,
+)
 
 
 @dataclass(frozen=True)
@@ -46,3 +54,14 @@ def random_routing(x: Tensor, experts: int, top_k: int, skewed: bool = False) ->
     ids = torch.multinomial(popularity.expand(len(x), -1), top_k, generator=generator)
     weights = torch.randn(ids.shape, generator=generator).softmax(-1)
     return ids.to(x.device, torch.int32), weights.to(x.device)
+
+
+@lru_cache(maxsize=1)
+def rotating_experts(experts: int, n: int, k: int) -> list[Weight]:
+    stack = random_codes(copies_to_rotate(experts * n * k), experts, n, k)
+    return [Weight(codes, random_scales(codes)) for codes in stack]
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return F.silu(gate) * up

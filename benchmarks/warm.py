@@ -12,21 +12,14 @@ from multiprocessing import get_context
 
 import torch
 
-from fp8blk._command.bench import peers, tables
-from fp8blk._command.bench.contest import Contest, Selection
-from fp8blk._command.bench.operands import (
-    Weight,
-    random_activations,
-    random_codes,
-    random_scales,
-    rotating_experts,
-    rotating_weights,
-)
+from fp8blk._command.bench import operands, peers, tables
+from fp8blk._command.bench.contest import Contest
+from fp8blk._command.bench.operands import Weight
 from fp8blk._command.bench.results import Outcome, Row
 from fp8blk._command.bench.timing import checked_outcomes, recording_failure
 
-from .mixture import random_mixture
-from .suites import cases_of
+from .mixture import random_mixture, rotating_experts
+from .suites import Selection, cases_of
 
 _WITH_FLASHINFER = ("linear", "layer")
 _WITHOUT_PEERS = ("cliffs", "host", "memory")
@@ -52,9 +45,9 @@ def warm(suites: Sequence[str], selection: Selection) -> None:
 def _build_flashinfer(backend: str) -> Row:
     outcome = Outcome(backend, "peer")
     with recording_failure(outcome):
-        codes = random_codes(128, 128)
+        codes = operands.random_codes(128, 128)
         peers.flashinfer_linear(
-            random_activations(1, 128), Weight(codes, random_scales(codes)), backend=backend
+            operands.random_activations(1, 128), Weight(codes, operands.random_scales(codes)), backend=backend
         )
     return Row("warm", "FlashInfer", "128x128", 1, "all", [outcome])
 
@@ -68,7 +61,7 @@ def _call_peers(suite: str, selection: Selection, index: int) -> Row:
         row.outcomes = checked_outcomes(others, lambda entrant, _: entrant.call(-1))
         del others
         # The workers share the GPU's memory.
-        rotating_weights.cache_clear()
+        operands.rotating_weights.cache_clear()
         rotating_experts.cache_clear()
         random_mixture.cache_clear()
         torch.cuda.empty_cache()

@@ -6,17 +6,12 @@ from functools import partial
 from torch import Tensor
 
 import fp8blk
-from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection, label
-from fp8blk._command.bench.operands import (
-    SAME_CODES,
-    column_major,
-    dequantize,
-    quantize,
-    random_activations,
-    relative_error,
-    rotating_weights,
-)
+from fp8blk._command.bench import operands
+from fp8blk._command.bench.contest import Case, Contest, Entrant, label
+from fp8blk._command.bench.operands import SAME_CODES, relative_error
 from fp8blk._command.bench.timing import race
+
+from . import Selection
 
 M = (*range(1, 301), *range(1020, 1061))
 
@@ -31,13 +26,13 @@ def cases(selection: Selection) -> Iterator[Case]:
 
 
 def _contest(op: str, sweep: Sequence[int], n: int, k: int) -> Contest:
-    weights = rotating_weights(n, k)
-    x = random_activations(max(sweep), k)
-    a, a_scales = quantize(x)
-    expected = dequantize(a, a_scales) @ weights[-1].dequantized().T
+    weights = operands.rotating_weights(n, k)
+    x = operands.random_activations(max(sweep), k)
+    a, a_scales = operands.quantize(x)
+    expected = operands.dequantize(a, a_scales) @ weights[-1].dequantized().T
 
     def entrant(m: int) -> Entrant:
-        rows, codes, scales = x[:m], a[:m], column_major(a_scales[:m])
+        rows, codes, scales = x[:m], a[:m], operands.column_major(a_scales[:m])
 
         def call(index: int) -> Tensor:
             w = weights[index]

@@ -12,11 +12,14 @@ from torch import Tensor
 
 import fp8blk
 from fp8blk._command.bench import operands
-from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection, label
-from fp8blk._command.bench.timing import race, race_on_host
+from fp8blk._command.bench.contest import Case, Contest, Entrant, label
+from fp8blk._command.bench.timing import race
 from fp8blk.hosts import deep_gemm
 
+from ..mixture import rotating_experts
+from . import Selection
 from .experts import ALIGNMENT
+from .host import race_on_host
 
 
 def cases(selection: Selection) -> Iterator[Case]:
@@ -78,7 +81,7 @@ def _masked(mean: int, experts: int, n: int, k: int) -> Contest:
     a, d = operands.quantize(x), x.new_empty((*live.shape, n))
     own_op = partial(fp8blk.masked_gemm, *a, masked_m=counts, expected_m=mean)
     drop_in = partial(deep_gemm.m_grouped_fp8_gemm_nt_masked, a, masked_m=counts, expected_m=mean)
-    return _contest(operands.rotating_experts(experts, n, k), own_op, live, drop_in, d, live)
+    return _contest(rotating_experts(experts, n, k), own_op, live, drop_in, d, live)
 
 
 def _contiguous(mean: int, experts: int, n: int, k: int) -> Contest:
@@ -89,5 +92,5 @@ def _contiguous(mean: int, experts: int, n: int, k: int) -> Contest:
     drop_in = partial(
         deep_gemm.m_grouped_fp8_gemm_nt_contiguous, operands.quantize(x[kept]), grouped_layout=ids
     )
-    weights, d = operands.rotating_experts(experts, n, k), x.new_empty((len(ids), n))
+    weights, d = rotating_experts(experts, n, k), x.new_empty((len(ids), n))
     return _contest(weights, own_op, slice(None), drop_in, d, ids >= 0)

@@ -1,5 +1,7 @@
 """The host's time for an eager `fp8blk.linear` or `torch.ops.fp8blk.gemm`, beside bf16 `F.linear`."""
 
+import statistics
+import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -8,17 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fp8blk
-from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection, label
-from fp8blk._command.bench.operands import (
-    OWN_CODES,
-    SAME_CODES,
-    dequantize,
-    quantize,
-    random_activations,
-    relative_error,
-    rotating_weights,
-)
-from fp8blk._command.bench.timing import race_on_host
+from fp8blk._command.bench import operands
+from fp8blk._command.bench.contest import Case, Contest, Entrant, label
+from fp8blk._command.bench.operands import OWN_CODES, SAME_CODES, relative_error
+from fp8blk._command.bench.results import Outcome
+from fp8blk._command.bench.timing import ROUNDS, checked_outcomes, interleaved
+
+from . import Selection
+
+HOST_CALLS = 200  # Far fewer launches than CUDA's queue holds, so that no call waits for the GPU.
 
 
 def cases(selection: Selection) -> Iterator[Case]:
@@ -31,11 +31,11 @@ def cases(selection: Selection) -> Iterator[Case]:
 
 
 def _contest(op: str, m: int, n: int, k: int) -> Contest:
-    weights = rotating_weights(n, k)
+    weights = operands.rotating_weights(n, k)
     codes, scales, bf16 = zip(*((w.codes, w.scales, w.bf16) for w in weights), strict=True)
-    x = random_activations(m, k)
-    a, a_scales = quantize(x)
-    error = partial(relative_error, dequantize(a, a_scales) @ weights[-1].dequantized().T)
+    x = operands.random_activations(m, k)
+    a, a_scales = operands.quantize(x)
+    error = partial(relative_error, operands.dequantize(a, a_scales) @ weights[-1].dequantized().T)
 
     def linear(index: int) -> Tensor:
         return fp8blk.linear(x, codes[index], scales[index])
@@ -48,3 +48,20 @@ def _contest(op: str, m: int, n: int, k: int) -> Contest:
         Entrant("bf16", "bf16", lambda index: F.linear(x, bf16[index]), error, OWN_CODES),
     ]
     return Contest(entrants, len(weights))
+
+
+def race_on_host(contest: Contest) -> list[Outcome]:
+    """Host time of one eager call of each entrant."""
+    outcomes = checked_outcomes(contest, lambda entrant, _: entrant.call(-1))
+    right = [(e, o) for e, o in zip(contest.entrants, outcomes, strict=False) if o.status == "ok"]
+    samples: list[list[float]] = [[] for _ in right]
+    for index in interleaved(len(right), 1 + ROUNDS):
+        call = right[index][0].call
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for step in range(HOST_CALLS):
+            call(step % contest.copies)
+        samples[index].append((time.perf_counter() - start) * 1e6 / HOST_CALLS)
+    for (_, outcome), microseconds in zip(right, samples, strict=True):
+        outcome.value = statistics.median(microseconds[1:])
+    return outcomes

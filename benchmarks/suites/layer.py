@@ -12,20 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fp8blk
-from fp8blk._command.bench import peers
-from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection
-from fp8blk._command.bench.operands import (
-    OWN_CODES,
-    Weight,
-    random_activations,
-    relative_error,
-    rotating_weights,
-    silu_mul,
-)
+from fp8blk._command.bench import operands, peers
+from fp8blk._command.bench.contest import Case, Contest, Entrant
+from fp8blk._command.bench.operands import OWN_CODES, Weight, relative_error
 from fp8blk._command.bench.results import Role
 from fp8blk._command.bench.timing import race
 
-from .. import peer_kernels
+from .. import peer_calls, peer_kernels
+from ..mixture import silu_mul
+from . import Selection
 
 HIDDEN, ATTENTION, KEYS_AND_VALUES, INTERMEDIATE = 5120, 8192, 2048, 25600
 PROJECTIONS = {
@@ -44,7 +39,7 @@ def cases(selection: Selection) -> Iterator[Case]:
 
 
 def _after_silu(linear: peers.Linear, gate_up: Tensor, w: Weight) -> Tensor:
-    return linear(peers.sglang_silu_mul(gate_up), w)
+    return linear(peer_calls.sglang_silu_mul(gate_up), w)
 
 
 def _after_fused_silu(gemm: peers.Gemm, align: int, gate_up: Tensor, w: Weight) -> Tensor:
@@ -63,8 +58,8 @@ def _candidates(projection: str) -> Mapping[str, peers.Linear]:
 
 def _fastest_candidate(projection: str, m: int) -> str:
     n, k = PROJECTIONS[projection]
-    weights = rotating_weights(n, k)
-    x = random_activations(m, 2 * k if projection == "down" else k)
+    weights = operands.rotating_weights(n, k)
+    x = operands.random_activations(m, 2 * k if projection == "down" else k)
     activations = silu_mul(x) if projection == "down" else x.float()
     error = partial(relative_error, activations @ weights[-1].dequantized().T)
 
@@ -79,9 +74,11 @@ def _fastest_candidate(projection: str, m: int) -> str:
 
 def _contest(m: int) -> Contest:
     # The four weights are 487 MB together, so one copy of each is enough.
-    w_qkv, w_output, w_gate_up, w_down = weights = [rotating_weights(*nk)[-1] for nk in PROJECTIONS.values()]
-    x, residual, attended = (random_activations(m, width) for width in (HIDDEN, HIDDEN, ATTENTION))
-    norm_1, norm_2 = 1 + random_activations(2, HIDDEN) / 4
+    w_qkv, w_output, w_gate_up, w_down = weights = [
+        operands.rotating_weights(*nk)[-1] for nk in PROJECTIONS.values()
+    ]
+    x, residual, attended = (operands.random_activations(m, width) for width in (HIDDEN, HIDDEN, ATTENTION))
+    norm_1, norm_2 = 1 + operands.random_activations(2, HIDDEN) / 4
 
     def reference() -> tuple[Tensor, Tensor]:
         stream = x.float() + residual.float()

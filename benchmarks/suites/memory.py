@@ -11,24 +11,16 @@ import torch
 from torch import Tensor
 
 import fp8blk
-from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection, label
-from fp8blk._command.bench.operands import (
-    OWN_CODES,
-    SAME_CODES,
-    Weight,
-    dequantize,
-    quantize,
-    random_activations,
-    random_codes,
-    random_scales,
-    relative_error,
-)
+from fp8blk._command.bench import operands
+from fp8blk._command.bench.contest import Case, Contest, Entrant, label
+from fp8blk._command.bench.operands import OWN_CODES, SAME_CODES, Weight, relative_error
 from fp8blk._command.bench.results import Outcome
 from fp8blk._command.bench.timing import checked_outcomes
 
 from .. import peak_memory
 from ..mixture import random_mixture, random_routing
 from ..weight_tools import TOOLS, Tool
+from . import Selection
 
 MOE_SHAPES = [(experts, 8, 2048, 768) for experts in (32, 128, 512)]
 WEIGHT_SHAPES = [(7168, 16384)]
@@ -54,12 +46,12 @@ def cases(selection: Selection) -> Iterator[Case]:
 
 
 def _gemm(m: int, n: int, k: int, device: str) -> Contest:
-    codes = random_codes(n, k, device=device)
-    w = Weight(codes, random_scales(codes))
-    a, a_scales = quantize(random_activations(m, k, device=device))
+    codes = operands.random_codes(n, k, device=device)
+    w = Weight(codes, operands.random_scales(codes))
+    a, a_scales = operands.quantize(operands.random_activations(m, k, device=device))
 
     def error(out: Tensor) -> float:
-        return relative_error(dequantize(a, a_scales) @ w.dequantized().T, out)
+        return relative_error(operands.dequantize(a, a_scales) @ w.dequantized().T, out)
 
     return Contest(
         [Entrant("MB", "ours", lambda _: fp8blk.gemm(a, a_scales, w.codes, w.scales), error, SAME_CODES)]
@@ -67,13 +59,13 @@ def _gemm(m: int, n: int, k: int, device: str) -> Contest:
 
 
 def _weight_tool(tool: Tool, n: int, k: int, device: str) -> Contest:
-    codes = random_codes(n, k, device=device)
-    return Contest([tool(Weight(codes, random_scales(codes)))])
+    codes = operands.random_codes(n, k, device=device)
+    return Contest([tool(Weight(codes, operands.random_scales(codes)))])
 
 
 def _moe(tokens: int, experts: int, top_k: int, hidden: int, intermediate: int) -> Contest:
     mixture = random_mixture(experts, hidden, intermediate)
-    x = random_activations(tokens, hidden)
+    x = operands.random_activations(tokens, hidden)
     routing = random_routing(x, experts, top_k)
     error = partial(relative_error, mixture.reference(x, *routing))
     return Contest(

@@ -12,21 +12,14 @@ import torch
 from torch import Tensor
 
 import fp8blk
-from fp8blk._command.bench import peers
-from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection, label
-from fp8blk._command.bench.operands import (
-    OWN_CODES,
-    Weight,
-    ceil_div,
-    copies_to_rotate,
-    random_activations,
-    relative_error,
-    round_up,
-)
+from fp8blk._command.bench import operands, peers
+from fp8blk._command.bench.contest import Case, Contest, Entrant, label
+from fp8blk._command.bench.operands import OWN_CODES, Weight, relative_error
 from fp8blk._command.bench.timing import race
 
-from .. import floors, peer_kernels
+from .. import floors, peer_calls, peer_kernels
 from ..mixture import Mixture, random_mixture, random_routing
+from . import Selection
 
 SHAPES = [(128, 8, 2048, 768), (32, 8, 7168, 2048)]  # Qwen3-30B-A3B, and a slice of DeepSeek-V3
 OTHER_SHAPES = [(64, 6, 2048, 1408)]  # DeepSeek-V2-Lite
@@ -44,16 +37,18 @@ def _pipeline(x: Tensor, mixture: Mixture, ids: Tensor, weights: Tensor, masked:
     experts, slots = len(mixture.w13.codes), ids.numel()
     # Sized for the worst routing, as a captured graph must be.
     slabs = (
-        (experts, round_up(len(x), 128)) if masked else (round_up(slots + 127 * min(experts, slots), 128),)
+        (experts, operands.round_up(len(x), 128))
+        if masked
+        else (operands.round_up(slots + 127 * min(experts, slots), 128),)
     )
     ranks, counts = peer_kernels.rank_slots(ids, experts)
     a, scales, rows, layout = peer_kernels.scatter(*peers.sglang_quantize(x), ids, ranks, counts, slabs)
 
     def multiply(a: Tensor, scales: Tensor, w: Weight) -> Tensor:
-        mean_rows = ceil_div(slots, experts)
+        mean_rows = operands.ceil_div(slots, experts)
         if masked:
-            return peers.deep_gemm_masked(a, scales, w, layout, mean_rows, pdl=pdl)
-        return peers.deep_gemm_contiguous(
+            return peer_calls.deep_gemm_masked(a, scales, w, layout, mean_rows, pdl=pdl)
+        return peer_calls.deep_gemm_contiguous(
             a, scales, w, layout, pdl=pdl, use_psum_layout=True, expected_m_for_psum_layout=mean_rows
         )
 
@@ -63,13 +58,13 @@ def _pipeline(x: Tensor, mixture: Mixture, ids: Tensor, weights: Tensor, masked:
 
 def _contest(tokens: int, skewed: bool, experts: int, top_k: int, hidden: int, intermediate: int) -> Contest:
     mixture = random_mixture(experts, hidden, intermediate)
-    x = random_activations(tokens, hidden)
+    x = operands.random_activations(tokens, hidden)
     ids, weights = random_routing(x, experts, top_k, skewed)
     chosen, places = ids.unique(return_inverse=True)
     expert_bytes = 3 * hidden * intermediate
     chosen_bytes = len(chosen) * expert_bytes
     # The few experts of a small batch fit in L2, so successive calls move the routing to other experts.
-    copies = min(copies_to_rotate(chosen_bytes), experts // len(chosen))
+    copies = min(operands.copies_to_rotate(chosen_bytes), experts // len(chosen))
     shuffled = torch.randperm(experts, dtype=torch.int32, device=x.device)
     routings = [shuffled[places + copy * len(chosen)] for copy in range(copies)]
     error = partial(relative_error, mixture.reference(x, routings[-1], weights))

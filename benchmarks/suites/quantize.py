@@ -6,19 +6,14 @@ from functools import partial
 from torch import Tensor
 
 import fp8blk
-from fp8blk._command.bench import peers
-from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection
-from fp8blk._command.bench.operands import (
-    OWN_CODES,
-    copies_to_rotate,
-    dequantize,
-    random_activations,
-    relative_error,
-    silu_mul,
-)
+from fp8blk._command.bench import operands, peers
+from fp8blk._command.bench.contest import Case, Contest, Entrant
+from fp8blk._command.bench.operands import OWN_CODES, relative_error
 from fp8blk._command.bench.timing import race
 
-from .. import floors
+from .. import floors, peer_calls
+from ..mixture import silu_mul
+from . import Selection
 
 
 def cases(selection: Selection) -> Iterator[Case]:
@@ -32,7 +27,7 @@ def cases(selection: Selection) -> Iterator[Case]:
 
 def _contest(m: int, k: int, silu: bool, scale_format: str) -> Contest:
     width = 2 * k if silu else k
-    inputs = random_activations(copies_to_rotate(2 * m * width), m, width).unbind()
+    inputs = operands.random_activations(operands.copies_to_rotate(2 * m * width), m, width).unbind()
     expected = silu_mul(inputs[-1]) if silu else inputs[-1].float()
     ue8m0 = scale_format == "ue8m0"
 
@@ -43,11 +38,11 @@ def _contest(m: int, k: int, silu: bool, scale_format: str) -> Contest:
 
     def sglang(index: int) -> tuple[Tensor, Tensor]:
         if silu and not ue8m0:  # Two launches: SGLang fuses them only for UE8M0 scales.
-            return peers.sglang_quantize(peers.sglang_silu_mul(inputs[index]))
+            return peers.sglang_quantize(peer_calls.sglang_silu_mul(inputs[index]))
         return peers.sglang_quantize(inputs[index], ue8m0=ue8m0, silu=silu)
 
     def error(result: tuple[Tensor, Tensor]) -> float:
-        return relative_error(expected, dequantize(*result))
+        return relative_error(expected, operands.dequantize(*result))
 
     entrants = [
         Entrant("fp8blk", "ours", ours, error, OWN_CODES),

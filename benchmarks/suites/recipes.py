@@ -18,20 +18,12 @@ import triton.language as tl
 from torch import Tensor
 
 import fp8blk
-from fp8blk._command.bench import dense, peers
-from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection
-from fp8blk._command.bench.operands import (
-    FP8,
-    FP8_MAX,
-    OWN_CODES,
-    SAME_CODES,
-    ceil_div,
-    copies_to_rotate,
-    random_activations,
-    relative_error,
-)
+from fp8blk._command.bench import dense, operands, peers
+from fp8blk._command.bench.contest import Case, Contest, Entrant
+from fp8blk._command.bench.operands import FP8, FP8_MAX, OWN_CODES, SAME_CODES, relative_error
 
 from ..dense import OTHER_M, OTHER_SHAPES, SHAPES
+from . import Selection
 
 M = (1, 16, 32, 64, 128, 512, 4096)
 _VALUES_A_PROGRAM = 2048
@@ -90,16 +82,16 @@ class _Weight:
 @lru_cache(maxsize=1)
 def _rotating_weights(n: int, k: int, block_size: tuple[int, int]) -> list[_Weight]:
     def weight() -> _Weight:
-        bf16 = random_activations(n, k) / math.sqrt(k)
+        bf16 = operands.random_activations(n, k) / math.sqrt(k)
         codes, scales = _quantized(bf16, block_size)
         stored = (scales.view(torch.int32) >> 23).byte() if block_size[1] == 32 else scales
         return _Weight(bf16, codes, scales, stored, scales[:, 0].expand(n).contiguous()[None])
 
-    return [weight() for _ in range(copies_to_rotate(n * k))]
+    return [weight() for _ in range(operands.copies_to_rotate(n * k))]
 
 
 def _contest(recipe: Recipe, m: int, n: int, k: int) -> Contest:
-    weights, x = _rotating_weights(n, k, recipe.block_size), random_activations(m, k)
+    weights, x = _rotating_weights(n, k, recipe.block_size), operands.random_activations(m, k)
     input_scale = x.float().abs().max() / FP8_MAX if recipe.static else None
     tokens = _values(*_quantized(x, (1, recipe.block_size[1]), input_scale))
     error = partial(relative_error, tokens @ _values(weights[-1].codes, weights[-1].scales).T)
@@ -173,11 +165,11 @@ def _divide(x, codes, scale, count, VALUES: tl.constexpr):
 
 def _with_scale(x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     codes = torch.empty_like(x, dtype=FP8)
-    _divide[(ceil_div(x.numel(), _VALUES_A_PROGRAM),)](x, codes, scale, x.numel(), _VALUES_A_PROGRAM)
+    _divide[(operands.ceil_div(x.numel(), _VALUES_A_PROGRAM),)](x, codes, scale, x.numel(), _VALUES_A_PROGRAM)
     return codes, scale
 
 
 def _per_tensor(x: Tensor) -> tuple[Tensor, Tensor]:
     scale, values = x.new_zeros((), dtype=torch.float32), 4 * _VALUES_A_PROGRAM
-    _raise_scale[(ceil_div(x.numel(), values),)](x, scale, x.numel(), values, num_warps=8)
+    _raise_scale[(operands.ceil_div(x.numel(), values),)](x, scale, x.numel(), values, num_warps=8)
     return _with_scale(x, scale)

@@ -8,17 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fp8blk
-from fp8blk._command.bench import dense
-from fp8blk._command.bench.contest import Case, Contest, Entrant, Selection
-from fp8blk._command.bench.operands import (
-    OWN_CODES,
-    SAME_CODES,
-    random_activations,
-    relative_error,
-    rotating_weights,
-)
+from fp8blk._command.bench import dense, operands
+from fp8blk._command.bench.contest import Case, Contest, Entrant
+from fp8blk._command.bench.operands import OWN_CODES, SAME_CODES, relative_error
 
 from ..dense import OTHER_M, OTHER_SHAPES, SHAPES, M
+from . import Selection
 
 
 def cases(selection: Selection) -> Iterator[Case]:
@@ -47,7 +42,7 @@ def _triton_contest(op: str, m: int, n: int, k: int) -> Contest:
 
 
 def _weight_only_contest(m: int, n: int, k: int) -> Contest:
-    weights, x = rotating_weights(n, k), random_activations(m, k)
+    weights, x = operands.rotating_weights(n, k), operands.random_activations(m, k)
     error = partial(relative_error, x.float() @ weights[-1].dequantized().T)
 
     def ours(index: int) -> Tensor:

@@ -2,39 +2,25 @@
 
 from . import nn
 from ._config import config
-from ._functions import (
-    bmm,
-    dequantize,
-    dequantize_weight,
-    gemm,
-    gemm_silu_mul_quantize,
-    grouped_gemm,
-    linear,
-    masked_gemm,
-    moe,
-    pack_ue8m0,
-    quantize,
-    quantize_weight,
-    rms_norm_quantize,
-    silu_mul_quantize,
-    tma_layout,
-    unpack_ue8m0,
-)
 from ._fusion import enable_fusion
 from ._library import build_info
 from ._models.convert import convert, from_pretrained
-from ._version import __version__
-from ._weight_tools import (
+from ._ops.gemm import bmm, gemm, gemm_silu_mul_quantize, grouped_gemm, linear, masked_gemm
+from ._ops.moe import moe
+from ._ops.quantize import dequantize, quantize, rms_norm_quantize, silu_mul_quantize
+from ._ops.scales import pack_ue8m0, swizzle_scales, tma_layout, unpack_ue8m0, unswizzle_scales
+from ._ops.weights import (
     dequantize_mxfp4,
+    dequantize_weight,
     pack_weight_scales,
+    quantize_weight,
     requantize_weight,
     requantize_weight_ue8m0,
     shard_weight,
-    swizzle_scales,
     to_fnuz,
     unpack_weight_scales,
-    unswizzle_scales,
 )
+from ._version import __version__
 
 __all__ = [
     "__version__",

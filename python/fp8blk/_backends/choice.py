@@ -15,7 +15,8 @@ from torch import Tensor
 from .. import _config
 from .._ops.expectations import Refusal
 from .gpu import lacks_fp8_tensor_cores
-from .interface import CONVERSIONS, PRODUCTS, Arguments, Backend
+from .interface import KINDS, Arguments, Backend, Kind, products
+from .reference import KERNELS
 
 LIBRARY_BACKENDS = ("native", "cutlass")
 # What "auto" tries after "native", the fastest first.
@@ -38,8 +39,8 @@ def _why_not(name: str, op: str, arguments: Arguments, device: torch.device) -> 
         return f"is not available on {device}: {reason}"
     backend = backend_named(name)
     if op not in backend.kernels:
-        products = ", ".join(product for product in PRODUCTS if product in backend.kernels)
-        return f"has no {op}, only {products}; use backend='auto'"
+        offered = ", ".join(product for product in products() if product in backend.kernels)
+        return f"has no {op}, only {offered}; use backend='auto'"
     reason = backend.why_not(op, arguments)
     return reason and f"cannot do this call: {reason}"
 
@@ -50,7 +51,7 @@ def _fastest(ladder: tuple[str, ...], op: str, arguments: Arguments, device: tor
     for name in ladder:
         if op in backend_named(name).kernels and not _why_not(name, op, arguments, device):
             return name
-    if op in PRODUCTS:
+    if KINDS[op] is Kind.PRODUCT:
         warnings.warn(
             f"fp8blk.{op}: only the slow backend 'reference' can do this call on {device}; "
             "name another in fp8blk.config to learn why it cannot, or name this one to silence the warning",
@@ -68,7 +69,9 @@ def choose(name: str, op: str, arguments: Arguments, device: torch.device) -> st
         return name
     # A backend is not held to quantizers that it does not have, nor to conversions, whose bytes are the same
     # on all. Else a process that names one could not even prepare its weights.
-    if op in CONVERSIONS or (op not in PRODUCTS and op not in backend_named(name).kernels):
+    if KINDS[op] is Kind.CONVERSION or (
+        KINDS[op] is Kind.QUANTIZER and op not in backend_named(name).kernels
+    ):
         return _fastest(("native", *_LADDER), op, arguments, device)
     raise Refusal(f"backend is {name!r}, which {reason}")
 
@@ -79,12 +82,16 @@ def leaves_activations_unquantized(options: int, device: torch.device) -> bool:
     return name == "weight_only" or (name == "auto" and lacks_fp8_tensor_cores(device))
 
 
-def kernel_of(op: str) -> Callable[..., Any]:
-    """A function that takes the op's checked arguments by name."""
+def kernel_of(op: str, kind: Kind, reference: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a new op known to the backends. Gives a function that takes its checked arguments by name."""
+    if kind is Kind.COMPOSITE:
+        return reference
+    KINDS[op] = kind
+    KERNELS[op] = lambda options=None, **arguments: reference(**arguments)
 
     def run(**arguments: Any) -> Any:
         options = _config.options_of(arguments.get("options", _config.AMBIENT))
-        if op in PRODUCTS:
+        if kind is Kind.PRODUCT:
             arguments["options"] = options
         tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
         device = tensors[0].device

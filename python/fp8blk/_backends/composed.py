@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .reference.fused_quantizers import gated
+from .reference.fused_quantizers import glu
 from .reference.pieces import as_rows
 from .reference.quantizers import quantize_static
 
@@ -97,7 +97,7 @@ def moe(
     h = grouped_gemm(a, a_scales, w13, w13_scales, offsets, **rest).float()
     if apply_router_weight_on_input:
         h, weights = h * weights, torch.ones_like(weights)
-    y = grouped_gemm(*quantize(gated(h, activation), block_size[1]), w2, w2_scales, offsets, **rest)
+    y = grouped_gemm(*quantize(glu(h, activation), block_size[1]), w2, w2_scales, offsets, **rest)
     slots = torch.empty_like(y, dtype=torch.float32)
     slots[order] = y.float() * (weights * routed_scaling_factor)
     slots = slots.masked_fill_(~live[:, None], 0).unflatten(0, topk_ids.shape)

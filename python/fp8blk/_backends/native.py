@@ -9,7 +9,7 @@ import torch
 from .. import _library
 from .._config import config
 from .gpu import architecture
-from .interface import CONVERSIONS, PRODUCTS, QUANTIZERS, Backend, Options
+from .interface import KINDS, Backend, Options
 
 
 def call_library(backend: str, op: str, **arguments: Any) -> Any:
@@ -32,7 +32,4 @@ def why_unavailable(device: torch.device) -> str:
     return ""
 
 
-BACKEND = Backend(
-    {op: partial(call_library, "native", op) for op in (*PRODUCTS, *QUANTIZERS, *CONVERSIONS)},
-    why_unavailable,
-)
+BACKEND = Backend({op: partial(call_library, "native", op) for op in KINDS}, why_unavailable)

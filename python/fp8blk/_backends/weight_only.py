@@ -1,4 +1,4 @@
-"""For NVIDIA's GPUs without FP8 tensor cores: the Triton product, with codes widened in its registers.
+"""For NVIDIA's GPUs without FP8 tensor cores: the Triton product, with codes upconverted in its registers.
 
 `linear` and `moe` leave their activations unquantized, so `scale_format` and `input_scale` have no effect.
 """
@@ -16,4 +16,4 @@ def _why_unavailable(device: torch.device) -> str:
     return triton.why_unavailable(device)
 
 
-BACKEND = Backend(triton.product_kernels(widens=True), _why_unavailable, triton.why_beyond_limits)
+BACKEND = Backend(triton.product_kernels(upconverts=True), _why_unavailable, triton.why_beyond_limits)

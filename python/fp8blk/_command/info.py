@@ -9,7 +9,7 @@ import torch
 from .. import _config, _library, _scales
 from .._backends import choice
 from .._backends.gpu import architecture
-from .._backends.interface import PRODUCTS
+from .._backends.interface import products
 from .._ops.expectations import Refusal
 from . import arguments
 
@@ -83,9 +83,9 @@ def _devices() -> list[torch.device]:
 def _backends(device: torch.device) -> Iterator[str]:
     yield f"Backends on {device}, with backend={_config.options_of(_config.AMBIENT).backend!r}:"
     for name in _config.BACKENDS[1:]:
-        products = ", ".join(op for op in PRODUCTS if op in choice.backend_named(name).kernels)
+        offered = ", ".join(op for op in products() if op in choice.backend_named(name).kernels)
         reason = choice.why_unavailable(name, device)
-        yield f"  {name:13}{f'not available: {reason}' if reason else f'available: {products}'}"
+        yield f"  {name:13}{f'not available: {reason}' if reason else f'available: {offered}'}"
 
 
 def _python_backend(op: str, shape: Sequence[int], block_size: tuple[int, int], device: torch.device) -> str:

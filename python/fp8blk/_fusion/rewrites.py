@@ -10,10 +10,12 @@ from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node, map_arg
 
 from .._backends.choice import leaves_activations_unquantized
-from .._ops import defaults_of, ops
+from .._ops.registry import defaults_of
 from ..nn._experts import FUSED_GROUP_SIZES
 from . import patterns
 from .patterns import RmsNorm, SiluMul, aten, value
+
+ops = torch.ops.fp8blk
 
 
 def _by_name(call: Any) -> dict[str, Any]:

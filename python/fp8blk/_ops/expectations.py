@@ -1,6 +1,7 @@
 """What one argument must be, and the sentence that says so: what came, what was expected, the remedy."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -137,3 +138,20 @@ def weight_scales(name: str, scales: Tensor, codes_name: str, q: Tensor, size: S
     )
     expected = _scales.weight_shape(q.shape, size, packed)
     shape(name, scales, expected, remedy, **{codes_name: q.shape}, block_size=size)
+
+
+def per_expert(name: str, counts: Tensor, owner_name: str, owner: Tensor) -> None:
+    dtype(name, counts, (torch.int32,), "convert it with .int()")
+    shape(name, counts, owner.shape[:1], "pass one entry for each expert", **{owner_name: owner.shape})
+
+
+def counts_in_capacity(masked_m: Tensor | None, **arguments: Any) -> None:
+    if masked_m is not None and masked_m.is_cpu:
+        name = "a" if "a" in arguments else "x"
+        sizes = arguments[name].shape
+        for e, count in enumerate(masked_m.tolist()):
+            if not 0 <= count <= sizes[1]:
+                raise Refusal(
+                    f"masked_m[{e}] is {count}, expected 0 to {sizes[1]} for {name} {show(sizes)}; "
+                    "pass each expert's number of live rows"
+                )

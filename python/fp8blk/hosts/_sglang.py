@@ -18,7 +18,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from torch import Tensor
 
 from .._config import config
-from .._functions import gemm, linear
+from .._ops.gemm import gemm, linear
 from . import deep_gemm
 from ._plugins import log
 from ._terms import MX_BLOCK, invariant_if, why_not_block, why_not_here

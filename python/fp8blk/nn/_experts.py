@@ -6,8 +6,10 @@ from torch import Tensor
 
 from .. import _scales
 from .._backends.reference.quantizers import encode_static
-from .._functions import grouped_gemm, moe, quantize
 from .._ops import expectations as expect
+from .._ops.gemm import grouped_gemm
+from .._ops.moe import moe
+from .._ops.quantize import quantize
 from . import _expert_scales
 from ._layer import QuantizedLayer, frozen, quantize_for_storage, refusing_as
 

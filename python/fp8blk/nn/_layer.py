@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import _scales
-from .._functions import quantize_weight
 from .._ops import expectations as expect
+from .._ops.weights import quantize_weight
 
 CODES = torch.float8_e4m3fn
 

@@ -3,8 +3,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .._functions import linear
 from .._ops import expectations as expect
+from .._ops.gemm import linear
 from ._layer import QuantizedLayer, frozen, quantize_for_storage, refusing_as
 
 

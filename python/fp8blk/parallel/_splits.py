@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _shards
 from .._ops import expectations as expect
-from .._weight_tools import shard_weight
+from .._ops.weights import shard_weight
 from ..nn import Experts, Linear
 from ..nn._expert_scales import to_height
 from ..nn._layer import bits, frozen

@@ -1,19 +1,16 @@
-"""Plain PyTorch, on any device: `_reference/`, made safe for offsets and counts that nobody has checked.
+"""The expert products, made safe for offsets and counts that nobody has checked.
 
-It is always batch invariant. A CUDA graph cannot read which rows meet which expert, so during capture every
-row is multiplied by every expert, which gives the same bits.
+A CUDA graph cannot read which rows meet which expert, so during capture every row is multiplied by every
+expert, which gives the same bits.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import _scales
 from .. import composed
-from ..interface import Backend
-from . import experts, fused_quantizers, products, quantizers
+from . import experts, products, quantizers
 
 
 def _may_read(tensor: Tensor) -> bool:
@@ -30,7 +27,7 @@ def grouped_gemm_without_reading(
     return out
 
 
-def _grouped_gemm(
+def grouped_gemm(
     a: Tensor, a_scales: Tensor, w: Tensor, w_scales: Tensor, offsets: Tensor, **rest: Any
 ) -> Tensor:
     if not _may_read(a):
@@ -38,38 +35,13 @@ def _grouped_gemm(
     return experts.grouped_gemm(a, a_scales, w, w_scales, offsets.clamp(0, len(a)), **rest)
 
 
-def _masked_gemm(a: Tensor, masked_m: Tensor, **rest: Any) -> Tensor:
+def masked_gemm(a: Tensor, masked_m: Tensor, **rest: Any) -> Tensor:
     capacity = a.shape[1]
     counts = masked_m.clamp(0, capacity) if _may_read(a) else torch.full((len(a),), capacity, device="cpu")
     return experts.masked_gemm(a, masked_m=counts, **rest)
 
 
-def _moe(x: Tensor, **rest: Any) -> Tensor:
+def moe(x: Tensor, **rest: Any) -> Tensor:
     if _may_read(x):
         return experts.moe(x, **rest)
     return composed.moe(grouped_gemm_without_reading, quantizers.quantize, x, **rest)
-
-
-def _without_options(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda options, **arguments: product(**arguments)
-
-
-BACKEND = Backend(
-    {
-        "gemm": _without_options(products.gemm),
-        "bmm": _without_options(products.bmm),
-        "linear": _without_options(products.linear),
-        "grouped_gemm": _without_options(_grouped_gemm),
-        "masked_gemm": _without_options(_masked_gemm),
-        "moe": _without_options(_moe),
-        "quantize": quantizers.quantize,
-        "silu_mul_quantize": fused_quantizers.silu_mul_quantize,
-        "rms_norm_quantize": fused_quantizers.rms_norm_quantize,
-        "quantize_weight": quantizers.quantize_weight,
-        "dequantize": quantizers.dequantize,
-        "dequantize_weight": quantizers.dequantize_weight,
-        "pack_ue8m0": quantizers.pack_ue8m0,
-        "unpack_ue8m0": _scales.unpack,
-    },
-    why_unavailable=lambda device: "",
-)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .fused_quantizers import gated
+from .fused_quantizers import glu
 from .products import gemm, linear
 from .quantizers import quantize
 
@@ -64,7 +64,7 @@ def moe(
         h = linear(x[tokens], w13[e], w13_scales[e], None, block_size, "fp32", None).float()
         if apply_router_weight_on_input:
             h, weights = h * weights, torch.ones_like(weights)
-        a, a_scales = quantize(gated(h, activation), block_size[1])
+        a, a_scales = quantize(glu(h, activation), block_size[1])
         y = gemm(a, a_scales, w2[e], w2_scales[e], None, block_size, x.dtype)
         outputs[tokens, slots] = y.float() * (weights * routed_scaling_factor)
     if combine:

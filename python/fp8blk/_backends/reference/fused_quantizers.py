@@ -11,8 +11,8 @@ from .pieces import as_rows, row_pieces
 from .quantizers import quantize
 
 
-def gated(x: Tensor, activation: str) -> Tensor:
-    """`activation(gate) * up` in fp32, for x `[..., gate | up]`."""
+def glu(x: Tensor, activation: str) -> Tensor:
+    """SwiGLU or GeGLU: `activation(gate) * up` in fp32, for x `[..., gate | up]`."""
     gate, up = x.float().tensor_split(2, dim=-1)
     # Spelled out because F.silu and F.gelu round a tensor's last few values differently from the rest.
     if activation == "silu":
@@ -48,7 +48,7 @@ def silu_mul_quantize(
 ) -> tuple[Tensor, Tensor]:
     # Rows do not affect each other, so masked_m's dead rows may as well be computed.
     storage = group_size, scale_format, scale_layout, eps
-    return _quantize_rows_of(lambda rows: gated(rows, "silu"), x, x.shape[-1] // 2, *storage)
+    return _quantize_rows_of(lambda rows: glu(rows, "silu"), x, x.shape[-1] // 2, *storage)
 
 
 def rms_norm_quantize(

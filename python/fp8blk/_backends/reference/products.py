@@ -1,4 +1,4 @@
-"""The dense products. They are always batch invariant, so no `options` changes them."""
+"""The dense products."""
 
 from collections.abc import Iterator, Sequence
 

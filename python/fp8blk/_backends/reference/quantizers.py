@@ -127,5 +127,5 @@ def pack_ue8m0(scales: Tensor) -> Tensor:
     return _scales.pack(_scales.to_float(scales, scales.shape[-1]))
 
 
-def tma_layout(scales: Tensor) -> Tensor:
-    return _scales.to_layout(scales, "tma")
+def tma_layout(out: Tensor, scales: Tensor) -> None:
+    out.copy_(scales)

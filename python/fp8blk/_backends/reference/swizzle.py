@@ -1,11 +1,11 @@
-"""Scales in Blackwell's atoms of 128 rows by 4 groups, and back. These run on CUDA tensors too."""
+"""Scales in Blackwell's atoms of 128 rows by 4 groups, and back. Each function fills its first argument."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ... import _fakes, _scales
+from ... import _scales
 from ..._scales import ATOM_ROWS
 from .pieces import leading_pieces, rows_per_piece, spans
 
@@ -30,17 +30,13 @@ def _as_padded_rows(atoms: Tensor) -> Tensor:
     return atoms.flatten(-2).flatten(-4, -2)
 
 
-def swizzle_scales(scales: Tensor) -> Tensor:
-    swizzled = _fakes.swizzle_scales(scales)
+def swizzle_scales(swizzled: Tensor, scales: Tensor) -> None:
     for rows, atoms in _bands(scales, swizzled):
         padded = atoms.new_zeros(atoms.shape)
         _as_padded_rows(padded)[..., : rows.shape[-2], : rows.shape[-1]] = rows
         atoms.copy_(padded)
-    return swizzled
 
 
-def unswizzle_scales(swizzled: Tensor, rows: int, groups: int) -> Tensor:
-    scales = _fakes.unswizzle_scales(swizzled, rows, groups)
+def unswizzle_scales(scales: Tensor, swizzled: Tensor, **_: object) -> None:
     for band, atoms in _bands(scales, swizzled):
         band.copy_(_as_padded_rows(atoms)[..., : band.shape[-2], : band.shape[-1]])
-    return scales

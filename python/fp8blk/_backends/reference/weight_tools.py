@@ -1,4 +1,4 @@
-"""A quantized weight in another recipe, in shards or in another format. These run on CUDA tensors too."""
+"""A quantized weight in another recipe, in shards or in another format. Each op fills its first argument."""
 
 import functools
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ... import _fakes, _scales, _shards
+from ... import _scales, _shards
 from .pieces import leading_pieces, matrices, row_pieces, rows_per_piece, spans
 from .quantizers import EPS, NAN_CODE, block_amax, decode, encode, quantize_weight, scales_for
 
@@ -37,11 +37,16 @@ def _requantize_band(
 
 
 def requantize_weight(
-    q: Tensor, scales: Tensor, block_size: Sequence[int], to: Sequence[int], scale_format: str
-) -> tuple[Tensor, Tensor]:
+    results: tuple[Tensor, Tensor],
+    q: Tensor,
+    scales: Tensor,
+    block_size: Sequence[int],
+    to: Sequence[int],
+    scale_format: str,
+) -> None:
     if q.numel() == 0:
-        return quantize_weight(q.float(), to, scale_format)
-    results = _fakes.quantize_weight(q, to, scale_format)
+        results[1].copy_(quantize_weight(q.float(), to, scale_format)[1])
+        return
     for old, old_scales, new, new_scales in matrices(q, scales, *results):
         height = _scales.block_width(len(old), to[0])
         for band in spans(len(old), max(rows_per_piece(old) // height, 1) * height):
@@ -50,11 +55,12 @@ def requantize_weight(
                 _copy_scales(new_scales[band], 1, band_scales, new[band].shape, to)
             else:
                 new_scales[band.start // height :][: len(band_scales)] = band_scales
-    return results
 
 
-def requantize_weight_ue8m0(q: Tensor, scales: Tensor, block_size: Sequence[int]) -> tuple[Tensor, Tensor]:
-    return requantize_weight(q, scales, block_size, block_size, "ue8m0")
+def requantize_weight_ue8m0(
+    results: tuple[Tensor, Tensor], q: Tensor, scales: Tensor, block_size: Sequence[int]
+) -> None:
+    requantize_weight(results, q, scales, block_size, block_size, "ue8m0")
 
 
 def _copy_scales(
@@ -75,27 +81,30 @@ def _copy_scales(
         )
 
 
-def pack_weight_scales(q: Tensor, scales: Tensor, block_size: Sequence[int]) -> Tensor:
-    packed = _fakes.pack_weight_scales(q, scales, block_size)
+def pack_weight_scales(packed: Tensor, q: Tensor, scales: Tensor, block_size: Sequence[int]) -> None:
     for out, matrix_scales in matrices(packed, scales):
         _copy_scales(out, 1, matrix_scales, q.shape[-2:], block_size)
-    return packed
 
 
-def unpack_weight_scales(q: Tensor, scales: Tensor, block_size: Sequence[int]) -> Tensor:
-    unpacked = _fakes.unpack_weight_scales(q, scales, block_size)
+def unpack_weight_scales(unpacked: Tensor, q: Tensor, scales: Tensor, block_size: Sequence[int]) -> None:
     if q.shape[-2] == 0 and scales.dtype == torch.int32:
-        return unpacked.fill_(1)  # with bn = -1 there is a block, but no row to hold its scale
+        unpacked.fill_(1)  # with bn = -1 there is a block, but no row to hold its scale
+        return
     height = _scales.block_width(q.shape[-2], block_size[0])
     for out, matrix_scales in matrices(unpacked, scales):
         _copy_scales(out, height, matrix_scales, q.shape[-2:], block_size)
-    return unpacked
 
 
 def shard_weight(
-    q: Tensor, scales: Tensor, dim: int, rank: int, world_size: int, block_size: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    shard, shard_scales = _fakes.shard_weight(q, scales, dim, rank, world_size, block_size)
+    results: tuple[Tensor, Tensor],
+    q: Tensor,
+    scales: Tensor,
+    dim: int,
+    rank: int,
+    world_size: int,
+    block_size: Sequence[int],
+) -> None:
+    shard, shard_scales = results
     starts = [0] * q.dim()
     starts[dim] = rank * shard.shape[dim]
     shard.copy_(q.narrow(dim, starts[dim], shard.shape[dim]))
@@ -109,11 +118,10 @@ def shard_weight(
     groups = first_columns // _scales.block_width(q.shape[-1], block_size[1])
     for out, matrix_scales in matrices(shard_scales, scales):
         _copy_scales(out, row_step, matrix_scales, q.shape[-2:], block_size, starts[-2], groups)
-    return shard, shard_scales
 
 
-def to_fnuz(q: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    fnuz, doubled = _fakes.to_fnuz(q, scales)
+def to_fnuz(results: tuple[Tensor, Tensor], q: Tensor, scales: Tensor) -> None:
+    fnuz, doubled = results
     for (codes,) in leading_pieces(fnuz.view(torch.uint8).copy_(q.view(torch.uint8))):
         is_nan = (codes & NAN_CODE) == NAN_CODE
         codes.masked_fill_(codes == _NEGATIVE_ZERO, 0).masked_fill_(is_nan, _NEGATIVE_ZERO)
@@ -122,15 +130,12 @@ def to_fnuz(q: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         doubled.view(-1).view(torch.uint8).clamp_(max=_scales.NAN_EXPONENT - 1).add_(1)
     else:
         doubled.mul_(2)
-    return fnuz, doubled
 
 
-def dequantize_mxfp4(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    result = _fakes.dequantize_mxfp4(blocks, scales, dtype)
+def dequantize_mxfp4(result: Tensor, blocks: Tensor, scales: Tensor, **_: object) -> None:
     for out, pairs, row_scales in leading_pieces(result, blocks, scales, whole_dims=1):
         halves = torch.stack([pairs, pairs >> 4], dim=-1).flatten(-2)
         # An E2M1 value's bits, moved to their places in e4m3, give a fixed fraction of it, subnormals too.
         values = ((halves & 0b1000) << 4 | (halves & 0b0111) << 2).view(torch.float8_e4m3fn).float()
         values.mul_(_E2M1_OVER_E4M3).mul_(_scales.to_float(row_scales, blocks.shape[-2]).unsqueeze(-1))
         out.copy_(values.flatten(-2))
-    return result

@@ -27,8 +27,8 @@ def _kernel(module: str, op: str, **fixed: bool) -> Callable[..., Any]:
     return lambda **arguments: getattr(import_module(f"{__name__}.{module}"), op)(**arguments, **fixed)
 
 
-def product_kernels(widens: bool) -> dict[str, Callable[..., Any]]:
-    return {op: _kernel("moe" if op == "moe" else "products", op, widens=widens) for op in _PRODUCTS}
+def product_kernels(upconverts: bool) -> dict[str, Callable[..., Any]]:
+    return {op: _kernel("moe" if op == "moe" else "products", op, upconverts=upconverts) for op in _PRODUCTS}
 
 
 def why_unavailable(device: torch.device) -> str:
@@ -67,7 +67,7 @@ def _why_not(op: str, arguments: Arguments) -> str:
 
 
 BACKEND = Backend(
-    product_kernels(widens=False) | {op: _kernel("quantizers", op) for op in _QUANTIZERS},
+    product_kernels(upconverts=False) | {op: _kernel("quantizers", op) for op in _QUANTIZERS},
     why_unavailable,
     _why_not,
 )

@@ -34,7 +34,7 @@ _TO_BF16 = tl.constexpr(_widening_ptx("bf16", shift=4, mask=0x87F0, rebias=0x7B8
 
 
 @triton.jit
-def widen(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def upconvert(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The exact values of codes that are held as int8."""
     if INTERPRETED:
         values = (codes.to(tl.int32) << 20 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120

@@ -49,7 +49,7 @@ def multiply(
     block_size: Sequence[int],
     options: Options,
     *,
-    widens: bool,
+    upconverts: bool,
     bias: Tensor | None = None,
     routing: str = "all",
     routes: Tensor | None = None,
@@ -61,7 +61,7 @@ def multiply(
     Args:
         a: codes, or values if `a_scales` is None.
         out: contiguous, perhaps with its first two dimensions exchanged.
-        widens: multiply in a wider type than FP8, even where the GPU has FP8 tensor cores.
+        upconverts: multiply in a wider type than FP8, even where the GPU has FP8 tensor cores.
         routing: see schedule.py. `routes` has the counts for "masked", and the end rows for "grouped".
         a_rows: for each row of `out`, the row of `a` that it comes from.
     """
@@ -70,7 +70,7 @@ def multiply(
     bn, bk = block_width(n, block_size[0]), block_width(k, block_size[1])
     step = _LONGEST_STEP if bk == k else math.gcd(bk, _LONGEST_STEP)
     step = min(step, 2 * _LONGEST_STEP // a.itemsize)
-    operands = _VALUE_TYPES[a.dtype] if a_scales is None else _CODE_TYPES["" if widens else target.fp8]
+    operands = _VALUE_TYPES[a.dtype] if a_scales is None else _CODE_TYPES["" if upconverts else target.fp8]
     usual_m = m if expected_m is None else min(expected_m, m)
     routed, gathers = routes is not None, a_rows is not None
     problem = Problem(weights, usual_m, n, k, step, a.itemsize, not operands.is_fp8(), routed, gathers)
@@ -125,7 +125,7 @@ def multiply(
         COLUMNS=plan.columns,
         STEP=step,
         STAGES=plan.stages,
-        SWAPPED=plan.swapped,
+        SWAP_AB=plan.swap_ab,
         A_BY_TMA=plan.a_by_tma,
         W_BY_TMA=plan.w_by_tma,
         WHOLE_STEPS=k % step == 0,
@@ -137,7 +137,7 @@ def multiply(
     )
     if (
         plan.may_split
-    ):  # An empty grid launches nothing, but has the kernel compiled for the rest of the band.
+    ):  # An empty grid launches nothing, but has the kernel compiled for the rest of M's range.
         sum_splits[summed_rows, block_count(n, _SUMMED_COLUMNS)](
             partials,
             bias,

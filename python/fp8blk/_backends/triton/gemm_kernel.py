@@ -8,7 +8,7 @@ each split writes its own fp32 matrix and `sum_splits` adds them in order, so no
 import triton
 import triton.language as tl
 
-from .codes import halve_to_fnuz, widen
+from .codes import halve_to_fnuz, upconvert
 from .portable import dot, loop, store_rounded, to_float, wait_for_inputs
 from .scales import load_scales
 from .schedule import count_row_tiles, find_rows, order_tiles
@@ -44,7 +44,7 @@ def _as_operand(tile: tl.tensor, OPERANDS: tl.constexpr) -> tl.tensor:
     elif OPERANDS.is_fp8e4b8():
         return halve_to_fnuz(tile).to(OPERANDS, bitcast=True)
     else:
-        return widen(tile, OPERANDS)
+        return upconvert(tile, OPERANDS)
 
 
 @triton.jit
@@ -108,7 +108,7 @@ def multiply_tiles(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
-    SWAPPED: tl.constexpr,
+    SWAP_AB: tl.constexpr,
     A_BY_TMA: tl.constexpr,
     W_BY_TMA: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
@@ -116,7 +116,7 @@ def multiply_tiles(
     ONE_W_SCALE: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    ROW_AXIS: tl.constexpr = 1 if SWAPPED else 0
+    ROW_AXIS: tl.constexpr = 1 if SWAP_AB else 0
     wait_for_inputs(OVERLAPS)
     split = tl.program_id(1)
     steps = tl.cdiv(k, STEP)
@@ -145,7 +145,7 @@ def multiply_tiles(
             if a_rows is not None:
                 source = tl.load(a_rows + source)
             sources += (source,)
-            totals += (tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), tl.float32),)
+            totals += (tl.zeros((COLUMNS, ROWS) if SWAP_AB else (ROWS, COLUMNS), tl.float32),)
 
         for step in loop(first_step, end_step, num_stages=STAGES):
             start = step * STEP
@@ -172,13 +172,13 @@ def multiply_tiles(
                     scale *= tl.expand_dims(a_scale, 1 - ROW_AXIS)
                 if OPERANDS.is_fp8e4b8():
                     scale *= 4.0  # Both operands were halved.
-                product = dot(w_tile, a_tile.T) if SWAPPED else dot(a_tile, w_tile.T)
+                product = dot(w_tile, a_tile.T) if SWAP_AB else dot(a_tile, w_tile.T)
                 added = tl.fma(product, tl.broadcast_to(scale, product.shape), totals[part])
                 sums += (_finished(added) if part + 1 < PARTS else added,)
             totals = sums
 
         for part in tl.static_range(PARTS):
-            total = totals[part].T if SWAPPED else totals[part]
+            total = totals[part].T if SWAP_AB else totals[part]
             rows = first_row + part * ROWS + tl.arange(0, ROWS)[:, None]
             places = (matrix * out_matrix_rows + rows * out_row_step) * n + columns[None, :]
             inside = (rows < end_row) & (columns < n)

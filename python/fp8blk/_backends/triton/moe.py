@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ... import _fakes
+from ..._ops.moe import fake_moe
 from ..._scales import block_count
 from ..interface import Options
 from .portable import loop, store_rounded, to_float, wait_for_inputs
@@ -100,7 +100,7 @@ def moe(
     apply_router_weight_on_input: bool,
     combine: bool,
     options: Options,
-    widens: bool,
+    upconverts: bool,
 ) -> Tensor:
     overlap = target_of(x.device).overlap
     experts, hidden, slots, top_k = len(w13), x.shape[1], topk_ids.numel(), topk_ids.shape[1]
@@ -119,14 +119,14 @@ def moe(
         out_dtype=x.dtype,
         block_size=block_size,
         options=options,
-        widens=widens,
+        upconverts=upconverts,
     )
-    a, a_scales = (x, None) if widens else quantize(x, block_size[1])
+    a, a_scales = (x, None) if upconverts else quantize(x, block_size[1])
     h = product(a, a_scales, w13, w13_scales, a_rows=row_tokens)
-    a, a_scales = activate(h, activation, offsets[-1:], row_weights, None if widens else block_size[1])
+    a, a_scales = activate(h, activation, offsets[-1:], row_weights, None if upconverts else block_size[1])
     y = product(a, a_scales, w2, w2_scales)
 
-    out = _fakes.moe(x, topk_ids, combine)
+    out = fake_moe(x, topk_ids, combine)
     _combine_slots[(out.numel() // hidden * block_count(hidden, _BLOCK.value),)](
         y,
         ids,

@@ -1,7 +1,7 @@
-"""How a product is cut up. What is compiled depends on M only through its band.
+"""How a product is cut up. What is compiled depends on M only through the range that M is in.
 
-The tiles are the fastest that were measured on an H100, apart from the one for widening many rows, which is
-sized for sm80's registers.
+The tiles are the fastest that were measured on an H100, apart from the one for upconverting many rows, which
+is sized for sm80's registers.
 """
 
 from dataclasses import dataclass, replace
@@ -25,12 +25,12 @@ class Plan:
     """Steps of K that are in shared memory or on their way."""
     parts: int = 1
     """A tile is this many times `rows` high. The parts take turns with the registers for a step's sum."""
-    swapped: bool = False
+    swap_ab: bool = False
     """The weights take the long side of the tensor cores' instruction, which few rows cannot fill."""
     a_by_tma: bool = False
     w_by_tma: bool = False
     may_split: bool = False
-    """Whether K is split for any M of the band."""
+    """Whether K is split for any M of the range."""
     splits: int = 1
 
 
@@ -43,7 +43,7 @@ class Problem:
     k: int
     step: int
     a_bytes: int
-    widens: bool
+    upconverts: bool
     routed: bool
     gathers: bool
 
@@ -51,13 +51,13 @@ class Problem:
 def _tile(problem: Problem, batch_invariant: bool, target: Target) -> Plan:
     # One kernel for every M is what makes a row's bits the same on any GPU.
     m = 512 if batch_invariant else problem.m
-    if problem.widens:
+    if problem.upconverts:
         if m <= 32:
             return Plan(16 if m <= 16 else 32, 64, warps=2, stages=4)
         is_large = m > 512 and problem.a_bytes < 4
         return Plan(128, 128, warps=8, stages=3) if is_large else Plan(64, 64, warps=4, stages=3)
     if m <= 32:
-        return Plan(32, 64, warps=4, stages=4, swapped=True)
+        return Plan(32, 64, warps=4, stages=4, swap_ab=True)
     tma = target.capability == 90 and problem.n * problem.k >= _LEAST_TMA_BYTES
     if m <= 512:
         return Plan(64, 128, warps=4, stages=4, w_by_tma=tma)

@@ -1,4 +1,4 @@
-"""The dense and expert products. With `widens` they are the `weight_only` backend's."""
+"""The dense and expert products. With `upconverts` they are the `weight_only` backend's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _fakes
+from ..._ops.gemm import fake_product
 from ..._scales import block_count
 from .gemm import multiply
 from .quantizers import quantize, quantize_static
@@ -19,7 +19,7 @@ def _stack(matrix: Tensor | None) -> Tensor | None:
 def gemm(
     a: Tensor, a_scales: Tensor | None, w: Tensor, w_scales: Tensor, out_dtype: torch.dtype, **rest: Any
 ) -> Tensor:
-    out = _fakes.product(a, w, out_dtype)
+    out = fake_product(a, w, out_dtype)
     multiply(a[None], _stack(a_scales), w[None], w_scales[None], out[None], **rest)
     return out
 
@@ -27,7 +27,7 @@ def gemm(
 def bmm(
     a: Tensor, a_scales: Tensor | None, w: Tensor, w_scales: Tensor, out_dtype: torch.dtype, **rest: Any
 ) -> Tensor:
-    out = _fakes.product(a, w, out_dtype)
+    out = fake_product(a, w, out_dtype)
     a_scales = None if a_scales is None else a_scales.transpose(0, 1)
     multiply(a.transpose(0, 1), a_scales, w, w_scales, out.transpose(0, 1), **rest)
     return out
@@ -39,16 +39,16 @@ def linear(
     block_size: Sequence[int],
     scale_format: str,
     input_scale: Tensor | None,
-    widens: bool,
+    upconverts: bool,
     **rest: Any,
 ) -> Tensor:
     a, a_scales = x if w.dim() == 3 else x.reshape(-1, x.shape[-1]), None
-    if not widens and input_scale is None:
+    if not upconverts and input_scale is None:
         a, a_scales = quantize(a, block_size[1], "fp32" if scale_format == "fp32" else "pow2")
-    elif not widens and input_scale is not None:
+    elif not upconverts and input_scale is not None:
         a, a_scales = quantize_static(a, block_size[1], input_scale)
     product = bmm if w.dim() == 3 else gemm
-    out = product(a, a_scales, w, out_dtype=x.dtype, block_size=block_size, widens=widens, **rest)
+    out = product(a, a_scales, w, out_dtype=x.dtype, block_size=block_size, upconverts=upconverts, **rest)
     return out.view(*x.shape[:-1], w.shape[-2])
 
 
@@ -78,6 +78,6 @@ def masked_gemm(
     out_dtype: torch.dtype,
     **rest: Any,
 ) -> Tensor:
-    out = _fakes.product(a, w, out_dtype)
+    out = fake_product(a, w, out_dtype)
     multiply(a, a_scales, w, w_scales, out, routing="masked", routes=masked_m, **rest)
     return out

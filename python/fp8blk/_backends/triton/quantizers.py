@@ -6,7 +6,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ... import _fakes, _scales
+from ... import _scales
+from ..._ops.quantize import fake_quantize, fake_rms_norm_quantize, fake_silu_mul_quantize
 from ..reference.quantizers import EPS
 from .quantize_kernel import add_and_measure, quantize_groups
 from .target import target_of
@@ -65,7 +66,7 @@ def _launch(
 def quantize(
     x: Tensor, group_size: int, scale_format: str = "fp32", scale_layout: str = "tma", eps: float = EPS
 ) -> tuple[Tensor, Tensor]:
-    q, scales = _fakes.quantize(x, group_size, scale_format, scale_layout)
+    q, scales = fake_quantize(x, group_size, scale_format, scale_layout)
     _launch(x, q, scales, scale_format, group_size, eps)
     return q, scales
 
@@ -79,7 +80,7 @@ def quantize_static(x: Tensor, group_size: int, input_scale: Tensor) -> tuple[Te
 def silu_mul_quantize(
     x: Tensor, group_size: int, masked_m: Tensor | None, scale_format: str, scale_layout: str, eps: float
 ) -> tuple[Tensor, Tensor]:
-    q, scales = _fakes.silu_mul_quantize(x, group_size, scale_format, scale_layout)
+    q, scales = fake_silu_mul_quantize(x, group_size, scale_format, scale_layout)
     _launch(x, q, scales, scale_format, group_size, eps, activation="silu", counts=masked_m)
     return q, scales
 
@@ -94,7 +95,7 @@ def rms_norm_quantize(
     scale_layout: str,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, scales, h = _fakes.rms_norm_quantize(x, group_size, scale_format, scale_layout)
+    q, scales, h = fake_rms_norm_quantize(x, group_size, scale_format, scale_layout)
     x, residual = _rows(x), None if residual is None else _rows(residual)
     inverse_rms = x.new_empty(len(x), dtype=torch.float32)
     strides = x.stride(0), 0 if residual is None else residual.stride(0)
@@ -122,6 +123,6 @@ def activate(
         values = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
         launch(values, None, None)
         return values, None
-    q, scales = _fakes.silu_mul_quantize(x, group_size, "fp32", "tma")
+    q, scales = fake_silu_mul_quantize(x, group_size, "fp32", "tma")
     launch(q, scales, "fp32", group_size)
     return q, scales

@@ -10,7 +10,7 @@ import triton.language as tl
 from .portable import loop
 
 _WEIGHTS_AT_ONCE = tl.constexpr(256)
-_ROW_TILES_TOGETHER = tl.constexpr(8)
+_RASTERIZATION_GROUP = tl.constexpr(8)
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def order_tiles(
     tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile's row and column. Tiles that run at once form a block, and so share their operands in L2."""
-    first = tile // column_tiles // _ROW_TILES_TOGETHER * _ROW_TILES_TOGETHER
-    height = tl.minimum(row_tiles - first, _ROW_TILES_TOGETHER)
+    first = tile // column_tiles // _RASTERIZATION_GROUP * _RASTERIZATION_GROUP
+    height = tl.minimum(row_tiles - first, _RASTERIZATION_GROUP)
     place = tile - first * column_tiles
     return first + place % height, place // height

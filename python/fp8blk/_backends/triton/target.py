@@ -23,7 +23,7 @@ class Target:
 
     @functools.cached_property
     def fp8(self) -> str:
-        """The type in which the tensor cores multiply codes, or "" if they must be widened."""
+        """The type in which the tensor cores multiply codes, or "" if they must be upconverted."""
         if self.architecture == "gfx942":
             return "e4m3fnuz"
         return "e4m3fn" if self.capability >= 89 or self.architecture.startswith("gfx") else ""

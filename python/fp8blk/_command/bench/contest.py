@@ -45,22 +45,5 @@ class Case:
     measure: Callable[[Contest], list[Outcome]]
 
 
-@dataclass(frozen=True)
-class Selection:
-    """The command line's choice of shapes and entrants."""
-
-    given_shapes: tuple[Shape, ...] = ()
-    given_m: tuple[int, ...] = ()
-    other_models: bool = False
-    configs: bool = False
-
-    def shapes(self, usual: Sequence[Shape], other: Sequence[Shape] = ()) -> Sequence[Shape]:
-        given = [shape for shape in self.given_shapes if len(shape) == len(usual[0])]
-        return given or (other if self.other_models and other else usual)
-
-    def m(self, usual: Sequence[int], other: Sequence[int] = ()) -> Sequence[int]:
-        return self.given_m or (other if self.other_models and other else usual)
-
-
 def label(shape: Shape) -> str:
     return "x".join(map(str, shape))

@@ -6,7 +6,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._functions import gemm, linear
+from ..._ops.gemm import gemm, linear
 from . import peers
 from .contest import Case, Contest, Entrant, label
 from .operands import (

@@ -85,12 +85,6 @@ def rotating_weights(n: int, k: int) -> list[Weight]:
     return weights
 
 
-@lru_cache(maxsize=1)
-def rotating_experts(experts: int, n: int, k: int) -> list[Weight]:
-    stack = random_codes(copies_to_rotate(experts * n * k), experts, n, k)
-    return [Weight(codes, random_scales(codes)) for codes in stack]
-
-
 def empty_scales(*shape: int, like: Tensor, align: int = 4, dtype: torch.dtype = torch.float32) -> Tensor:
     """Column-major `[..., M, G]` scales whose columns are `align` rows apart, or a multiple of it."""
     *stack, m, groups = shape
@@ -115,11 +109,6 @@ def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
         exponents = torch.stack([(scales >> shift) & 0xFF for shift in (0, 8, 16, 24)], dim=-1)
         scales = torch.exp2(exponents.flatten(-2).float() - 127)
     return codes.float() * scales.repeat_interleave(BLOCK, dim=-1)[..., : codes.shape[-1]]
-
-
-def silu_mul(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.float().chunk(2, dim=-1)
-    return F.silu(gate) * up
 
 
 def relative_error(expected: Tensor, result: Tensor) -> float:

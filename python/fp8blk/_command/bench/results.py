@@ -4,7 +4,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from itertools import pairwise
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Literal
@@ -93,14 +92,3 @@ def speedups(rows: Iterable[Row], rival: Role = "peer") -> list[float]:
 def mean_speedup(rows: Iterable[Row], rival: Role = "peer") -> float | None:
     ratios = speedups(rows, rival)
     return geometric_mean(ratios) if ratios else None
-
-
-def sweep(row: Row) -> dict[int, float]:
-    """Time by M in a row of the cliffs suite, whose entrants are named for their M."""
-    return {int(o.name): o.value for o in row.outcomes if o.status == "ok" and o.value}
-
-
-def jumps(times: dict[int, float]) -> list[tuple[int, float]]:
-    """Each M with the factor by which the time changes from M to M + 1, largest change first."""
-    steps = [(m, times[after] / times[m]) for m, after in pairwise(sorted(times)) if after == m + 1]
-    return sorted(steps, key=lambda step: max(step[1], 1 / step[1]), reverse=True)

@@ -31,7 +31,12 @@ def describe_machine() -> dict[str, str]:
 
 
 def run(
-    suites: Sequence[str], cases_of: Callable[[str], Sequence[Case]], results: Results, path: Path | None
+    suites: Sequence[str],
+    cases_of: Callable[[str], Sequence[Case]],
+    results: Results,
+    path: Path | None,
+    header_of: Callable[[Row], list[str]] = tables.header,
+    cells_of: Callable[[Row], list[str]] = tables.cells,
 ) -> bool:
     """Adds the rows that `results` lacks. False if a kernel faulted, which ends the run."""
     done = {(row.suite, row.op, row.shape, row.m) for row in results.rows}
@@ -50,10 +55,10 @@ def run(
             results.rows.append(row)
             if path:
                 results.save(path)
-            if tables.header(row) != header:
-                header = tables.header(row)
+            if header_of(row) != header:
+                header = header_of(row)
                 print(tables.text_line(header, widths))
-            print(tables.text_line(tables.cells(row), widths), flush=True)
+            print(tables.text_line(cells_of(row), widths), flush=True)
             if not gpu_is_usable():
                 return False
         print(f"{suite} took {time.perf_counter() - start:.1f} s\n", flush=True)

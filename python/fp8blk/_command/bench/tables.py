@@ -1,10 +1,10 @@
-"""Results as text: fixed-width for the terminal, Markdown for the docs."""
+"""Results as fixed-width text."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .results import RIVALS, Outcome, Results, Row, bands, jumps, mean_speedup, speedups, sweep
+from .results import RIVALS, Outcome, Results, Row, bands, mean_speedup, speedups
 
 LEGEND = (
     "Times are microseconds a call. `/peer` is our speed over the fastest peer's, and so for `/bf16` and "
@@ -17,21 +17,12 @@ _STATUS_CELLS = {"wrong": "WRONG", "absent": "absent", "refused": "refuses", "fa
 
 
 def header(row: Row) -> list[str]:
-    if row.suite == "cliffs":
-        return ["op", "shape", "largest jumps in time, from M to M + 1", "1025 / 1028"]
     ratios = [f"/{role}" for role in RIVALS if any(o.role == role for o in row.outcomes)]
     return ["op", "shape", "M", *(outcome.name for outcome in row.outcomes), *ratios]
 
 
 def cells(row: Row) -> list[str]:
-    if row.suite == "cliffs":
-        times = sweep(row)
-        largest = ", ".join(
-            f"{m}: {factor:.2f}x ({times[m]:.1f} to {times[m + 1]:.1f})" for m, factor in jumps(times)[:5]
-        )
-        odd_over_round = times[1025] / times[1028] if 1025 in times and 1028 in times else None
-        return [row.op, row.shape, largest, _ratio(odd_over_round)]
-    ratios = [_ratio(row.speedup(role)) for role in RIVALS if any(o.role == role for o in row.outcomes)]
+    ratios = [ratio(row.speedup(role)) for role in RIVALS if any(o.role == role for o in row.outcomes)]
     return [row.op, row.shape, str(row.m), *map(_value, row.outcomes), *ratios]
 
 
@@ -48,8 +39,8 @@ def band_table(rows: Sequence[Row]) -> list[list[str]]:
         ratios = speedups(members)
         raced = any(outcome.role == "peer" for row in members for outcome in row.outcomes)
         count = f"{len(ratios)} of {len(members)}" if raced else "-"
-        means = [_ratio(mean_speedup(members, role)) for role in RIVALS]
-        table.append([op, band, *means, _ratio(min(ratios, default=None)), count])
+        means = [ratio(mean_speedup(members, role)) for role in RIVALS]
+        table.append([op, band, *means, ratio(min(ratios, default=None)), count])
     return table if len(table) > 1 else []
 
 
@@ -76,29 +67,11 @@ def summary(results: Results) -> str:
     return "\n".join([*remarks(results.rows), *(text_line(line, widths) for line in means)])
 
 
-def markdown(results: Results) -> str:
-    parts = [", ".join(f"{key}: {value}" for key, value in results.machine.items()), LEGEND]
-    for suite, rows in results.suites().items():
-        head = max(map(header, rows), key=len)
-        parts.append(f"## {suite}")
-        if suite == "memory":
-            parts.append("Peak megabytes beyond the operands and the result.")
-        parts.append(_markdown_table(band_table(rows)))
-        parts.append(_markdown_table([head, *(cells(row) for row in rows if header(row) == head)]))
-        parts.append("\n".join(f"- {line}" for line in remarks(rows)))
-    return "\n\n".join(filter(None, parts)) + "\n"
-
-
-def _markdown_table(table: list[list[str]]) -> str:
-    lines = [table[0], ["---"] * len(table[0]), *table[1:]] if table else []
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
 def _value(outcome: Outcome) -> str:
     if outcome.status != "ok":
         return _STATUS_CELLS[outcome.status]
     return "-" if outcome.value is None else f"{outcome.value:.{2 if outcome.value < 10 else 1}f}"
 
 
-def _ratio(ratio: float | None) -> str:
-    return "-" if ratio is None else f"{ratio:.2f}"
+def ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"

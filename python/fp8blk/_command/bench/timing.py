@@ -14,7 +14,6 @@ import gc
 import math
 import random
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -29,7 +28,6 @@ from .results import Outcome
 ROUNDS = 9
 LARGE_FLOPS, LARGE_ROUNDS, SETTLING_MICROSECONDS = 5e10, 21, 150_000
 GRAPH_MICROSECONDS = 500
-HOST_CALLS = 200  # Far fewer launches than CUDA's queue holds, so that no call waits for the GPU.
 
 
 @contextmanager
@@ -102,24 +100,7 @@ def race(contest: Contest, graph_microseconds: float = GRAPH_MICROSECONDS) -> li
     return outcomes
 
 
-def race_on_host(contest: Contest) -> list[Outcome]:
-    """Host time of one eager call of each entrant."""
-    outcomes = checked_outcomes(contest, lambda entrant, _: entrant.call(-1))
-    right = [(e, o) for e, o in zip(contest.entrants, outcomes, strict=False) if o.status == "ok"]
-    samples: list[list[float]] = [[] for _ in right]
-    for index in _interleaved(len(right), 1 + ROUNDS):
-        call = right[index][0].call
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for step in range(HOST_CALLS):
-            call(step % contest.copies)
-        samples[index].append((time.perf_counter() - start) * 1e6 / HOST_CALLS)
-    for (_, outcome), microseconds in zip(right, samples, strict=True):
-        outcome.value = statistics.median(microseconds[1:])
-    return outcomes
-
-
-def _interleaved(entrants: int, rounds: int) -> Iterator[int]:
+def interleaved(entrants: int, rounds: int) -> Iterator[int]:
     shuffler = random.Random(0)
     for _ in range(rounds):
         yield from shuffler.sample(range(entrants), entrants)
@@ -129,7 +110,7 @@ def _median_replays(graphs: list[torch.cuda.CUDAGraph], warm_ups: int, rounds: i
     spans: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in graphs]
     start = torch.cuda.Event(enable_timing=True)
     start.record()
-    for index in _interleaved(len(graphs), warm_ups + rounds):
+    for index in interleaved(len(graphs), warm_ups + rounds):
         graphs[index].replay()
         end = torch.cuda.Event(enable_timing=True)
         end.record()

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ..._functions import dequantize_weight
 from ..._ops import expectations as expect
+from ..._ops.weights import dequantize_weight
 from ...nn._layer import QuantizedLayer
 from .. import layer_choice
 from . import weights

@@ -14,7 +14,9 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 )
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kFp8Static128BlockSym
 
-from ..._functions import masked_gemm, moe, silu_mul_quantize
+from ..._ops.gemm import masked_gemm
+from ..._ops.moe import moe
+from ..._ops.quantize import silu_mul_quantize
 from ...nn._experts import FUSED_GROUP_SIZES
 from .. import deep_gemm
 from .._terms import invariant_if, why_not_here

@@ -16,7 +16,7 @@ from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel impo
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.utils import replace_parameter
 
-from ..._functions import bmm, gemm, linear
+from ..._ops.gemm import bmm, gemm, linear
 from ..._scales import EXPONENT_BYTES
 from .._terms import MX_BLOCK, invariant_if, why_not_block, why_not_here
 

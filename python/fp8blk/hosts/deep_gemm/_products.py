@@ -11,17 +11,13 @@ import torch
 from torch import Tensor
 
 from ... import _config, _scales
-from ..._ops import ops
 from ..._ops.expectations import FLOAT_DTYPES
+from ..._ops.into import bmm_into, gemm_into, masked_gemm_into, padded_gemm_into
 from ._settings import settings
 
 Operand = Sequence[Tensor]
 Recipe = Sequence[int] | None
 
-_gemm_into = ops._gemm_into.default
-_bmm_into = ops._bmm_into.default
-_masked_gemm_into = ops._masked_gemm_into.default
-_padded_gemm_into = ops._padded_gemm_into.default
 
 # The orders of dimensions that turn an einsum's a, b and d into bmm's [T, G, K], [G, N, K] and [T, G, N].
 _EINSUMS = {
@@ -94,7 +90,7 @@ def _multiply(
         a_rows, a_columns, b_rows, b_columns = _blocks(function, *recipes)
         group = math.gcd(a_columns, b_columns)
         if (a_rows, a_columns) != (1, group):
-            row_dim = 0 if op is _bmm_into else -2
+            row_dim = 0 if op is bmm_into else -2
             scales = _respaced(function, codes, scales, (a_rows, a_columns), group, row_dim)
         if b_columns != group:
             w_scales, b_rows = _respaced(function, w, w_scales, (b_rows, b_columns), group, -2), 1
@@ -170,7 +166,7 @@ def fp8_gemm_nt(
             (1, 128, 128), or (1, 1, 128) if b's scales are packed.
         recipe_a, recipe_b: in place of `recipe`, each operand's (rows, values of K).
     """
-    _accumulate("fp8_gemm_nt", _gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b))
+    _accumulate("fp8_gemm_nt", gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b))
 
 
 def fp8_gemm_nn(
@@ -186,7 +182,7 @@ def fp8_gemm_nn(
 ) -> None:
     """`fp8_gemm_nt` with b `[K, N]`."""
     b = _transposed("fp8_gemm_nn", "b", b)
-    _accumulate("fp8_gemm_nn", _gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b))
+    _accumulate("fp8_gemm_nn", gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b))
 
 
 def fp8_gemm_tn(
@@ -202,7 +198,7 @@ def fp8_gemm_tn(
 ) -> None:
     """`fp8_gemm_nt` with a `[K, M]` and b `[K, N]`."""
     a, b = _transposed("fp8_gemm_tn", "a", a), _transposed("fp8_gemm_tn", "b", b)
-    _accumulate("fp8_gemm_tn", _gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b))
+    _accumulate("fp8_gemm_tn", gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b))
 
 
 def fp8_gemm_tt(
@@ -218,7 +214,7 @@ def fp8_gemm_tt(
 ) -> None:
     """`fp8_gemm_nt` with a `[K, M]`."""
     a = _transposed("fp8_gemm_tt", "a", a)
-    _accumulate("fp8_gemm_tt", _gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b))
+    _accumulate("fp8_gemm_tt", gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b))
 
 
 def m_grouped_fp8_gemm_nt_contiguous(
@@ -248,7 +244,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     alignment = settings.alignment if use_psum_layout else None
     routing = grouped_layout, alignment, bool(ensure_zero_padding), expected_m_for_psum_layout
     recipes = recipe, recipe_a, recipe_b
-    _multiply("m_grouped_fp8_gemm_nt_contiguous", _padded_gemm_into, a, b, d, recipes, *routing)
+    _multiply("m_grouped_fp8_gemm_nt_contiguous", padded_gemm_into, a, b, d, recipes, *routing)
 
 
 def m_grouped_fp8_gemm_nn_contiguous(
@@ -268,7 +264,7 @@ def m_grouped_fp8_gemm_nn_contiguous(
     function = "m_grouped_fp8_gemm_nn_contiguous"
     routing = grouped_layout, settings.alignment if use_psum_layout else None, bool(ensure_zero_padding), None
     b = _transposed(function, "b", b)
-    _multiply(function, _padded_gemm_into, a, b, d, (recipe, recipe_a, recipe_b), *routing)
+    _multiply(function, padded_gemm_into, a, b, d, (recipe, recipe_a, recipe_b), *routing)
 
 
 def m_grouped_fp8_gemm_nt_masked(
@@ -288,7 +284,7 @@ def m_grouped_fp8_gemm_nt_masked(
     An expert's dead rows are unspecified up to the next multiple of 16, and keep their values from there.
     """
     recipes = recipe, recipe_a, recipe_b
-    _multiply("m_grouped_fp8_gemm_nt_masked", _masked_gemm_into, a, b, d, recipes, masked_m, expected_m)
+    _multiply("m_grouped_fp8_gemm_nt_masked", masked_gemm_into, a, b, d, recipes, masked_m, expected_m)
 
 
 def fp8_einsum(
@@ -307,4 +303,4 @@ def fp8_einsum(
         a = [part.permute(orders[0]) for part in _pair("fp8_einsum", "a", a)]
         b = [part.permute(orders[1]) for part in _pair("fp8_einsum", "b", b)]
         d, c = d.permute(orders[2]), None if c is None else c.permute(orders[2])
-    _accumulate("fp8_einsum", _bmm_into, a, b, d, c, (recipe, None, None))
+    _accumulate("fp8_einsum", bmm_into, a, b, d, c, (recipe, None, None))

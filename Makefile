@@ -30,7 +30,7 @@ test-gpu: install
 	@"$(BIN)/python" -c 'import sys, torch, fp8blk; torch.cuda.is_available() and fp8blk.build_info()["cuda"] \
 	  or sys.exit("make test-gpu needs a GPU that torch sees, and a build with nvcc")'
 	"$(BIN)/pytest" -m gpu $(PYTEST_ARGS)
-	$(SANITIZE) --tool memcheck "$(BIN)/python" tests/kernel_tour.py
+	$(SANITIZE) --tool memcheck "$(BIN)/python" tests/launch_all_kernels.py
 	"$(BIN)/python" tests/racecheck.py
 
 # The plugins, in the released vLLM and SGLang.
@@ -38,16 +38,16 @@ test-hosts: wheel build/hosts/ready
 	build/hosts/venv/bin/pip install --quiet --force-reinstall --no-deps dist/fp8blk-*.whl
 	for host in vllm sglang; do \
 	  PYTHONPATH="$(CURDIR)/build/hosts/$$host" build/hosts/venv/bin/python -m pytest \
-	    tests/plugins/real_$$host.py $(PYTEST_ARGS) || exit; \
+	    tests/hosts/real_$$host.py $(PYTEST_ARGS) || exit; \
 	done
 
-build/hosts/ready: $(wildcard tests/plugins/requirements*.txt)
+build/hosts/ready: $(wildcard tests/hosts/requirements*.txt)
 	rm -rf build/hosts
 	$(PYTHON) -m venv build/hosts/venv
-	build/hosts/venv/bin/pip install --quiet -r tests/plugins/requirements.txt
+	build/hosts/venv/bin/pip install --quiet -r tests/hosts/requirements.txt
 	for host in vllm sglang; do \
 	  build/hosts/venv/bin/pip install --quiet --no-deps --target build/hosts/$$host \
-	    -r tests/plugins/requirements-$$host.txt || exit; \
+	    -r tests/hosts/requirements-$$host.txt || exit; \
 	done
 	touch $@
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import fp8blk
-from processes import return_spare_memory
+from support.processes import return_spare_memory
 
-pytest.register_assert_rewrite("oracle")
+pytest.register_assert_rewrite("support.oracle", "support.moe_layer", "support.fused_quantizers")
 
 IS_XDIST_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 

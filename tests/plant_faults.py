@@ -30,20 +30,21 @@ class Fault(NamedTuple):
     tests: str  # pytest's arguments
 
 
-def _reference(name, file, right, wrong, tests="test_properties.py"):
+def _reference(name, file, right, wrong, tests="ops/test_properties.py"):
     return Fault(name, f"python/fp8blk/{file}", right, wrong, f"{tests} -m not(gpu)")
 
 
 def _host(name, file, right, wrong):
-    return Fault(name, f"csrc/gemm/{file}", right, wrong, "host")
+    return Fault(name, f"csrc/{file}", right, wrong, "planner")
 
 
 def _cuda(name, file, right, wrong, tests):
     return Fault(name, f"csrc/{file}", right, wrong, f"{tests} -m gpu")
 
 
-PRODUCTS, QUANTIZERS = "_reference/products.py", "_reference/quantizers.py"
-PATHS, RUNTIME = "test_variants.py::test_every_path_against_the_oracle", "test_cuda_runtime.py::test_"
+PRODUCTS, QUANTIZERS = "_backends/reference/products.py", "_backends/reference/quantizers.py"
+PATHS = "kernels/test_variants.py::test_every_path_against_the_oracle"
+RUNTIME = "kernels/test_cuda_runtime.py::test_"
 
 FAULTS = {
     "python": [
@@ -56,81 +57,97 @@ FAULTS = {
         _reference("no least scale", QUANTIZERS, "min=_scales.SMALLEST_SCALE", "min=0"),
         _reference("a power of two rounded up", "_scales.py", "_MANTISSA_BITS) - 1)", "_MANTISSA_BITS))"),
         _reference("packed scales' wrong row", "_scales.py", "blocks * height if", "blocks if"),
-        _reference("id -1 is the last expert", "_reference/experts.py", "topk_ids >= 0", "topk_ids >= -1"),
+        _reference(
+            "id -1 is the last expert", "_backends/reference/experts.py", "topk_ids >= 0", "topk_ids >= -1"
+        ),
         _reference(
             "shard's scales from column 0",
-            "_reference/weight_tools.py",
+            "_backends/reference/weight_tools.py",
             "starts[-1] + torch.arange",
             "torch.arange",
-            "test_weight_tools.py",
+            "ops/test_weight_tools.py",
         ),
     ],
     "host": [
         _host(
             "dropped last row of tiles",
-            "tile_scheduler.h",
+            "gemm/tile_scheduler.h",
             "rows.end - rows.begin +",
             "rows.end - rows.begin - 1 +",
         ),
         _host(
-            "counts not clamped", "tile_scheduler.h", "rows_stride_), 0, most)", "rows_stride_), 0, most + 1)"
+            "counts not clamped",
+            "gemm/tile_scheduler.h",
+            "rows_stride_), 0, most)",
+            "rows_stride_), 0, most + 1)",
         ),
-        _host("a rim too long for its tiles", "rim.h", "return end - begin <=", "return end - begin - 1 <="),
-        _host("split though batch invariant", "plan.cpp", " && !request.batch_invariant", ""),
-        _host("num_sms counts clusters", "plan.cpp", "request.num_sms / cluster_size", "request.num_sms"),
+        _host(
+            "an M tail too long for its tiles",
+            "sm90/fp8_gemm/plan/m_tail.h",
+            "return end - begin <=",
+            "return end - begin - 1 <=",
+        ),
+        _host(
+            "split though batch invariant", "sm90/fp8_gemm/plan/plan.cpp", " && !request.batch_invariant", ""
+        ),
+        _host("num_sms counts clusters", "gemm/planner.h", "num_sms / cluster_size", "num_sms"),
     ],
     "cuda": [
         _cuda(
             "swapped scale index",
-            "gemm/sm90/load_scales.cuh",
+            "sm90/fp8_gemm/load_scales.cuh",
             "args.block_n.divide(row)",
             "args.block_n.divide(params.shape.n - 1 - row)",
             PATHS,
         ),
         _cuda(
-            "a row past the result", "gemm/sm90/epilogue.cuh", "down < rows_ &&", "down <= rows_ &&", PATHS
+            "a row past the result",
+            "sm90/fp8_gemm/epilogue.cuh",
+            "down < rows_ &&",
+            "down <= rows_ &&",
+            PATHS,
         ),
         _cuda(
             "no wait for the previous kernel",
-            "gemm/sm90/first_loads.cuh",
+            "sm90/fp8_gemm/first_loads.cuh",
             "wait_for_previous_kernel();",
             "",
             f"{RUNTIME}every_kernel_waits_for_each_operand",
         ),
         _cuda(
             "no barrier before a split's sum",
-            "gemm/sm90/split_k.cuh",
+            "sm90/fp8_gemm/split_k.cuh",
             "wait(control.inbox_full, 0);",
             "",
             f"{RUNTIME}soak",
         ),
         _cuda(
             "no wait for an expert's activations",
-            "moe/sm90/feed.cuh",
+            "sm90/fused_moe/feed.cuh",
             ".activated, rows * phase.blocks)",
             ".activated, 0)",
-            "test_moe.py::test_fused_experts_sizes",
+            "ops/test_moe.py::test_fused_experts_sizes",
         ),
         _cuda(
             "no barrier in the norm",
             "quantize/rms_norm_quantize.cu",
             "__syncthreads();",
             "",
-            "test_fused_quantizers.py",
+            "ops/test_fused_quantizers.py",
         ),
         _cuda(
             "dropped tail of a row",
             "quantize/strip_grid.cuh",
             "i < min(count_, kStrip)",
             "i < min(count_ & ~1, kStrip)",
-            "test_properties.py::test_quantize",
+            "ops/test_properties.py::test_quantize",
         ),
         _cuda(
             "reciprocal for a quotient",
             "quantize/encode.cuh",
             "__fmaf_rn(-__fmaf_rn(estimate, scale, -value), reciprocal, estimate)",
             "estimate",
-            "test_properties.py::test_quantize",
+            "ops/test_properties.py::test_quantize",
         ),
     ],
 }

@@ -1,4 +1,4 @@
-"""Makes the kernel tour under compute-sanitizer's racecheck, and judges the hazards that it reports.
+"""Launches all kernels under compute-sanitizer's racecheck, and judges the hazards that it reports.
 
     python tests/racecheck.py [PART PARTS]      `1 4` makes the second of every four calls
 
@@ -20,11 +20,11 @@ _ACCESS = re.compile(r"=+ +(?:Read|Write) Thread.*?\((\d+),\d+,\d+\).*? at (.*)"
 _MOST_WORK = 2e8  # M x N x K; every access to shared memory goes through the host
 
 
-def tour(part, parts):
+def launch(part, parts):
     import torch
 
-    import kernel_tour
-    from planned_cases import path_of, random_cases
+    from support import all_kernels
+    from support.planned_cases import path_of, random_cases
 
     def work(case):
         return case.m * case.n * case.k
@@ -33,14 +33,14 @@ def tour(part, parts):
     small = [case._replace(num_sms=1) for case in random_cases(20_000, seed=0) if work(case) <= _MOST_WORK]
     # The last case of each path stays: the smallest that goes round the rings of buffers, if any does.
     small.sort(key=lambda case: (case.k <= 2048, work(case)), reverse=True)
-    stops = kernel_tour.stops("cuda", device, {path_of(case, device): case for case in small})[part::parts]
-    kernel_tour.visit(stop._replace(settings=stop.settings | {"num_sms": 1}) for stop in stops)
+    calls = all_kernels.calls("cuda", device, {path_of(case, device): case for case in small})[part::parts]
+    all_kernels.launch(call._replace(settings=call.settings | {"num_sms": 1}) for call in calls)
 
 
 def is_relayed(earlier, later):
     """Whether lane 0 arrives on behalf of the earlier access. Each is a thread and a place in a kernel."""
     (thread, place), (other_thread, _) = earlier, later
-    in_gemm = any(kernel in place for kernel in ("gemm_kernel", "widened_kernel", "fused_experts"))
+    in_gemm = any(kernel in place for kernel in ("gemm_kernel", "mxfp8_kernel", "fused_experts"))
     return in_gemm and thread % 32 != 0 and thread // 32 != other_thread // 32
 
 
@@ -67,7 +67,7 @@ def races_in(lines):
 
 def main(part="0", parts="1"):
     folder = str(Path(__file__).parent)
-    program = f"import sys; sys.path.append({folder!r}); import racecheck; racecheck.tour({part}, {parts})"
+    program = f"import sys; sys.path.append({folder!r}); import racecheck; racecheck.launch({part}, {parts})"
     command = [*SANITIZER.split(), sys.executable, "-c", program]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         races = races_in(process.stdout)

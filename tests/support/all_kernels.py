@@ -1,0 +1,184 @@
+"""Small calls that between them launch every kernel."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import fp8blk
+from support.example_calls import KERNEL_OPS, example_call, map_tensors, raw
+from support.moe_layer import Layer
+from support.operands import FLOATS, random_pair, restrided
+from support.planned_cases import Case, can_be_specialized, cases_by_path, specialized_cases_by_path
+
+
+class KernelCall(NamedTuple):
+    name: str
+    op: str
+    arguments: Callable[[], dict]  # new values each time; all of the result is specified
+    settings: dict = {}
+
+    def run(self, **arguments):
+        with fp8blk.config(**{"backend": "native"} | self.settings):
+            return (_padded_gemm if self.op == "padded" else getattr(fp8blk, self.op))(**arguments)
+
+
+def _padded_gemm(a, w, **others):
+    """The grouped product behind the DeepGEMM drop-in."""
+    n = w.shape[1]
+    out = torch.empty_strided((len(a), n), (n, 1), dtype=torch.bfloat16, device=a.device)
+    if others["alignment"] is None:  # with an id for each row, padding rows are left as they are
+        out.zero_()
+    raw("_padded_gemm_into")(out=out, a=a, w=w, zero_padding=True, expected_m=None, **others)
+    return out
+
+
+def _padded_call(device, entries, alignment):
+    call = example_call("grouped_gemm", device, 96)
+    del call["offsets"]
+    return call | {"layout": torch.tensor(entries, dtype=torch.int32, device=device), "alignment": alignment}
+
+
+def _example(device, op, m, dtype=torch.bfloat16, striding=None, **changes):
+    def convert(tensor):
+        tensor = tensor.to(dtype) if tensor.dtype == torch.bfloat16 else tensor
+        return restrided(tensor, striding) if striding else tensor
+
+    call = map_tensors(convert, example_call(op, device, m))
+    for name, change in changes.items():
+        call[name] = call[name].to(change) if isinstance(change, torch.dtype) else change
+    return call
+
+
+def _product(device, case, scale_dtype=torch.float32, x_dtype=torch.bfloat16, with_bias=True):
+    a, w = random_pair((case.m, case.k), (case.n, case.k), device, case.block_size, (scale_dtype,) * 2)
+    tokens = {"a": a.codes, "a_scales": a.scales} if case.op == "gemm" else {"x": a.values.to(x_dtype)}
+    if case.op == "linear" and scale_dtype == torch.int32:
+        tokens["scale_format"] = "ue8m0"
+    bias = torch.randn(case.n, device=device) if with_bias else None
+    return tokens | {"w": w.codes, "w_scales": w.scales, "bias": bias, "block_size": case.block_size}
+
+
+def _call_like_example(device, op, m=5, **changes):
+    return KernelCall(f"{op} M {m} {changes}", op, functools.partial(_example, device, op, m, **changes))
+
+
+def _experts(device, tokens, hidden=256, dtype=torch.bfloat16):
+    layer = Layer(device, tokens, hidden=hidden, inner=384, dtype=dtype)
+    names = ("x", "w13", "w13_scales", "w2", "w2_scales", "topk_ids", "topk_weights")
+    return dict(zip(names, layer.arguments(), strict=True))
+
+
+def _large_grid_calls(device):
+    for dtype, ids in [(torch.bfloat16, torch.int64), (torch.float16, torch.int32)]:
+        yield _call_like_example(device, "quantize", 8200, dtype=dtype)
+        yield _call_like_example(device, "moe", 1030, dtype=dtype, topk_ids=ids)
+    yield from (_call_like_example(device, "linear", 8200, dtype=dtype) for dtype in FLOATS)
+    yield KernelCall("moe whose first product activates", "moe", functools.partial(_experts, device, 1500))
+
+
+def _example_calls(device):
+    call = functools.partial(_call_like_example, device)
+    for op in KERNEL_OPS:
+        yield call(op)
+        yield call(op, 70, striding="misaligned")
+    for dtype, striding in itertools.product(FLOATS, (None, "odd pitch")):
+        yield call("quantize", dtype=dtype, striding=striding)
+        yield call("linear", dtype=dtype, striding=striding)  # with a static scale
+        yield call("silu_mul_quantize", dtype=dtype, striding=striding, masked_m=None)
+    for dtype, weight in itertools.product(FLOATS, FLOATS):
+        yield call("rms_norm_quantize", dtype=dtype, weight=weight)
+    yield from (call("rms_norm_quantize", dtype=dtype, striding="misaligned") for dtype in FLOATS)
+    for dtype in FLOATS:
+        yield call("moe", dtype=dtype, topk_ids=torch.int32, activation="gelu")
+        yield call("moe", dtype=dtype, striding="misaligned")
+        yield KernelCall(
+            f"moe of odd width, {dtype}", "moe", functools.partial(_experts, device, 5, 203, dtype)
+        )
+    for tokens in (1, 40, 120):
+        yield KernelCall(
+            f"fused experts, {tokens} tokens", "moe", functools.partial(_experts, device, tokens)
+        )
+    for layout in [([-1] * 3 + [0] * 40 + [-1] * 21 + [2] * 31 + [-1], None), ([5, 32, 70], 32)]:
+        yield KernelCall(f"padded to {layout[1]}", "padded", functools.partial(_padded_call, device, *layout))
+    yield KernelCall(
+        "quantize K 0", "quantize", lambda: {"x": torch.empty(3, 0, device=device), "group_size": -1}
+    )
+    yield KernelCall(
+        "gemm K 0", "gemm", functools.partial(_product, device, Case("gemm", 3, 8, 0, (128, 128), None))
+    )
+
+
+def _block_calls(device):
+    """Blocks that a CTA holds in one, two or four strips for each thread, and those that it cannot hold."""
+
+    def call(dtype, shape, block_size):
+        def arguments():
+            return {"w": torch.randn(shape, device=device).to(dtype), "block_size": block_size}
+
+        return KernelCall(f"{shape} {dtype} in blocks of {block_size}", "quantize_weight", arguments)
+
+    for dtype in FLOATS:
+        yield from (call(dtype, (2, k), (1, -1)) for k in (256, 6144, 12288, 20000))
+        yield from (call(dtype, shape, (-1, -1)) for shape in [(40, 203), (300, 256)])
+    yield call(torch.bfloat16, (20, 30), (7, 5))
+
+
+def _telling(cases):
+    """The least work that shows each variant, and each thing that a plan can say besides."""
+    seen = set()
+    for path, case in sorted(cases.items(), key=lambda item: item[1].m * item[1].n * item[1].k):
+        variant, _, manner = path.partition(", ")
+        if not {variant, manner} <= seen:
+            yield path, case, manner not in seen
+            seen |= {variant, manner}
+
+
+def _specialized_calls(device, cases):
+    for path, case, _ in _telling(cases):
+        arguments = functools.partial(_product, device, case, with_bias=False)
+        yield KernelCall(f"specialized {path}, {case}", case.op, arguments, {"num_sms": case.num_sms})
+
+
+def _product_calls(device, cases):
+    def call(name, case, scale_dtype=torch.float32, x_dtype=torch.bfloat16, **settings):
+        arguments = functools.partial(_product, device, case, scale_dtype, x_dtype)
+        return KernelCall(f"{name}, {case}", case.op, arguments, {"num_sms": case.num_sms} | settings)
+
+    for block_size in ((128, 128), (1, 128)):
+        yield call("CUTLASS", Case("gemm", 70, 200, 400, block_size, None), backend="cutlass")
+
+    for path, case, has_new_manner in _telling(cases):
+        yield call(path, case, torch.int32 if "sm90 MXFP8" in path else torch.float32)
+        if has_new_manner and "quantiz" in path:
+            yield call(f"{path}, fp16", case, x_dtype=torch.float16)
+    for op in ("gemm", "linear"):
+        yield call("MXFP8", Case(op, 1030, 1032, 576, (1, 32), None), torch.int32)
+    for dtype in FLOATS:  # rows that are not aligned are upconverted in a pass of their own
+        yield call(f"MXFP8 {dtype}", Case("linear", 5, 72, 203, (1, 32), None), torch.int32, dtype)
+
+
+def calls(device, planned_for, cases=None):
+    """`cases` has one for each path of the GEMM that is wanted; by default all are."""
+    general, specialized = (
+        cases or {path: own[0] for path, own in by_path(planned_for).items()}
+        for by_path in (cases_by_path, specialized_cases_by_path)
+    )
+    return [
+        *_example_calls(device),
+        *_block_calls(device),
+        *_product_calls(device, general),
+        *_specialized_calls(
+            device, {path: case for path, case in specialized.items() if can_be_specialized(case)}
+        ),
+        *_large_grid_calls(device),
+    ]
+
+
+def launch(calls):
+    for call in calls:
+        print(call.name, flush=True)
+        call.run(**call.arguments())
+        torch.cuda.synchronize()

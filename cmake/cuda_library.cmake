@@ -9,16 +9,16 @@ include(cmake/cuda_language.cmake)
 fp8blk_link_python_package(torch torch torch_root)
 
 # Sets `result` to the files matching the patterns. A file under a folder such as sm90/ is compiled for that
-# architecture alone. When that is not selected, left_out/sm90.cpp takes their place. Any other file is compiled
-# for all that are.
+# architecture alone. When that is not selected, stubs/sm90.cpp takes their place. Any other file, and
+# a planner, is compiled for all that are.
 function(fp8blk_glob_sources result)
   file(GLOB_RECURSE sources RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS ${ARGN})
   set(kept "")
   foreach(source IN LISTS sources)
     set(source_archs ${archs})
-    if(source MATCHES "/sm([0-9]+)/")
+    if(NOT source MATCHES "/plan/" AND source MATCHES "/sm([0-9]+)/")
       list(FILTER source_archs INCLUDE REGEX "^${CMAKE_MATCH_1}a$")
-    elseif(source MATCHES "/left_out/sm([0-9]+)")
+    elseif(source MATCHES "/stubs/sm([0-9]+)")
       if("${CMAKE_MATCH_1}a" IN_LIST archs)
         continue()
       endif()
@@ -35,7 +35,7 @@ function(fp8blk_glob_sources result)
 endfunction()
 
 fp8blk_glob_sources(op_sources csrc/ops/*.cpp)
-fp8blk_glob_sources(cutlass_backend_sources csrc/gemm/cutlass_gemm*.cu csrc/gemm/sm100/*.cu csrc/gemm/sm100/*.cpp)
+fp8blk_glob_sources(cutlass_backend_sources csrc/sm90/cutlass_gemm/*.cu csrc/sm100/*.cu csrc/sm100/*.cpp)
 fp8blk_glob_sources(kernel_sources csrc/*.cpp csrc/*.cu)
 list(FILTER kernel_sources EXCLUDE REGEX "^csrc/bindings/")
 list(REMOVE_ITEM kernel_sources ${op_sources} ${cutlass_backend_sources})

@@ -8,7 +8,7 @@ execute_process(
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-file(GLOB host_sources CONFIGURE_DEPENDS csrc/gemm/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/sm90/*/plan/*.cpp)
 pybind11_add_module(fp8blk_host NO_EXTRAS csrc/bindings/host_module.cpp ${host_sources})
 target_include_directories(fp8blk_host PRIVATE csrc)
 
@@ -17,6 +17,6 @@ check_language(CUDA)
 if(CMAKE_CUDA_COMPILER)
   include(cmake/cuda_language.cmake)
   pybind11_add_module(fp8blk_sm100 NO_EXTRAS
-    csrc/bindings/sm100_module.cpp csrc/bindings/sm100_rehearsal.cu csrc/gemm/sm100/plan.cpp)
+    csrc/bindings/sm100_module.cpp csrc/bindings/sm100_rehearsal.cu csrc/sm100/plan.cpp)
   target_link_libraries(fp8blk_sm100 PRIVATE fp8blk_torch_free)
 endif()

@@ -1,4 +1,4 @@
-"""The network of csrc/gemm/cost_correction.cpp, and its training."""
+"""The network of csrc/sm90/fp8_gemm/plan/cost_correction.cpp, and its training."""
 
 import fp8blk_host as host
 import numpy as np
@@ -13,22 +13,22 @@ TIE = 0.015  # plans whose estimates are this close may each be chosen
 
 
 def _inputs(sample: Sample) -> tuple[torch.Tensor, torch.Tensor]:
-    traits = torch.tensor([request.traits(plan) for request, plan in sample.cases])
-    return traits, torch.tensor([plan.swept_variant for _, plan in sample.cases])
+    features = torch.tensor([request.features(plan) for request, plan in sample.cases])
+    return features, torch.tensor([host.swept_variant(plan.variant) for _, plan in sample.cases])
 
 
 class Correction(torch.nn.Module):
-    """Gives the factor's logarithm. It learns on standardized traits, which `weights` undoes."""
+    """Gives the factor's logarithm. It learns on standardized features, which `weights` undoes."""
 
-    def __init__(self, traits: torch.Tensor) -> None:
+    def __init__(self, features: torch.Tensor) -> None:
         super().__init__()
-        self.mean, self.deviation = traits.mean(0), traits.std(0).clamp(min=0.05)
-        self.of_trait = torch.nn.Linear(traits.shape[1], host.hidden_units)
+        self.mean, self.deviation = features.mean(0), features.std(0).clamp(min=0.05)
+        self.of_feature = torch.nn.Linear(features.shape[1], host.hidden_units)
         self.of_variant = torch.nn.Parameter(torch.zeros(len(host.variants), host.hidden_units))
         self.of_unit = torch.nn.Parameter(torch.zeros(host.hidden_units))
 
-    def forward(self, traits: torch.Tensor, variants: torch.Tensor) -> torch.Tensor:
-        units = self.of_trait((traits - self.mean) / self.deviation) + self.of_variant[variants]
+    def forward(self, features: torch.Tensor, variants: torch.Tensor) -> torch.Tensor:
+        units = self.of_feature((features - self.mean) / self.deviation) + self.of_variant[variants]
         return host.largest_exponent * torch.tanh(functional.silu(units) @ self.of_unit / 5)
 
     def of(self, sample: Sample) -> np.ndarray:
@@ -36,10 +36,10 @@ class Correction(torch.nn.Module):
 
     def weights(self) -> dict[str, list]:
         """The members of `CorrectionWeights`."""
-        of_trait = (self.of_trait.weight / self.deviation).T
-        of_variant = self.of_variant + self.of_trait.bias - self.mean @ of_trait
+        of_feature = (self.of_feature.weight / self.deviation).T
+        of_variant = self.of_variant + self.of_feature.bias - self.mean @ of_feature
         return {
-            "of_trait": of_trait.tolist(),
+            "of_feature": of_feature.tolist(),
             "of_variant": of_variant.tolist(),
             "of_unit": (self.of_unit / 5).tolist(),
         }
@@ -67,13 +67,13 @@ def _loss(sample: Sample, estimated: torch.Tensor) -> torch.Tensor:
 
 def train(sample: Sample, formula: np.ndarray, seed: int) -> Correction:
     torch.manual_seed(seed)
-    traits, variants = _inputs(sample)
-    network = Correction(traits)
+    features, variants = _inputs(sample)
+    network = Correction(features)
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=WEIGHT_DECAY)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-2, total_steps=STEPS)
     for _ in range(STEPS):
         optimizer.zero_grad()
-        _loss(sample, torch.from_numpy(formula) + network(traits, variants)).backward()
+        _loss(sample, torch.from_numpy(formula) + network(features, variants)).backward()
         optimizer.step()
         schedule.step()
     return network

@@ -1,4 +1,4 @@
-"""Fits the cost model to what `fp8blk_sweep` printed, and rewrites the source files of its numbers.
+"""Fits the cost model to what `fp8blk_sweep` printed, and rewrites the source file of its numbers.
 
 Needs scipy and `fp8blk_host`.
 """
@@ -14,7 +14,8 @@ import numpy as np
 from measurements import Sample, read
 from scipy.optimize import least_squares
 
-SOURCES = Path(__file__).parents[2] / "csrc" / "gemm"
+SOURCES = Path(__file__).parents[2] / "csrc/sm90/fp8_gemm/plan"
+SWEEPS = Path(__file__).with_name("sweeps")
 
 
 def fit_constants(sample: Sample) -> np.ndarray:
@@ -34,34 +35,65 @@ def by_formula(sample: Sample, constants: np.ndarray) -> np.ndarray:
     return np.log(host.formula(sample.cases)(constants))
 
 
+def declaration(header: str, start: str) -> str:
+    """What stands in the braces after `start`, without comments."""
+    return re.sub("//.*", "", (SOURCES / header).read_text()).split(start + " {")[1].split("};")[0]
+
+
 def named(constants: np.ndarray) -> dict[str, Any]:
     """The members of `CostConstants`."""
-    header = re.sub("//.*", "", (SOURCES / "cost_model.h").read_text())
     members = re.findall(
-        r"(\w+)(?:\[([^]]+)\])?[,;]", header.split("struct CostConstants {")[1].split("};")[0]
+        r"(kVariantCount> )?(\w+)(?:\[(\d)\])?[,;]",
+        declaration("cost_model.h", "struct CostConstants").replace("<double,", ""),
     )
-    sizes, values = {"2": 2, "kVariantCount": len(host.variants)}, iter(constants)
+    values = iter(constants)
+    sizes = {name: len(host.variants) if by_variant else int(size or 0) for by_variant, name, size in members}
     return {
-        name: [next(values) for _ in range(sizes[size])] if size else next(values) for name, size in members
+        name: [next(values) for _ in range(size)] if size else next(values) for name, size in sizes.items()
     }
 
 
 def literal(value: Any) -> str:
-    return "{" + ", ".join(map(literal, value)) + "}" if isinstance(value, list) else f"{value:.4g}"
+    if isinstance(value, list):
+        return "{" + ", ".join(map(literal, value)) + "}"
+    return value if isinstance(value, str) else f"{value:.4g}"
 
 
-def write(file: str, header: str, struct: str, members: dict[str, Any]) -> None:
-    lines = "".join(f"    .{name} = {literal(value)},\n" for name, value in members.items())
-    (SOURCES / file).write_text(
+def write(constants: dict[str, Any], weights: dict[str, Any]) -> None:
+    kinds = re.findall(r"\w+", declaration("variants.h", "enum class Kind"))
+    columns = constants["block"], constants["tile"], weights["of_variant"]
+    rows = [
+        [[f"Kind::{kinds[variant.kind]}", variant.tokens, variant.weights, variant.buffers]]
+        + [column[index] for column in columns]
+        for index, variant in enumerate(host.variants)
+        if host.swept_variant(index) == index
+    ]
+    keyed = {"block": "block", "tile": "tile", "of_variant": "units"}
+
+    def definition(struct: str, members: dict[str, Any]) -> str:
+        lines = (
+            f".{name} = by_variant(kRows, &FittedRow::{keyed[name]}),\n"
+            if name in keyed
+            else f".{name} = {literal(value)},\n"
+            for name, value in members.items()
+        )
+        return f"constinit const {struct} k{struct} = {{\n{''.join(lines)}}};\n\n"
+
+    (SOURCES / "fitted_numbers.cpp").write_text(
         "// Written by benchmarks/tuning/fit.py, from a sweep on an H100 80GB HBM3.\n"
-        f'#include "gemm/{header}"\n\n'
-        f"const fp8blk::sm90::{struct} fp8blk::sm90::k{struct} = {{\n{lines}}};\n"
+        '#include "sm90/fp8_gemm/plan/cost_model.h"\n#include "sm90/fp8_gemm/plan/fitted_rows.h"\n\n'
+        "namespace fp8blk::sm90::fp8 {\n\nconstexpr FittedRow kRows[] = {\n"
+        + "".join(literal(row) + ",\n" for row in rows)
+        + "};\n\n"
+        + definition("CostConstants", constants)
+        + definition("CorrectionWeights", weights)
+        + "}  // namespace fp8blk::sm90::fp8\n"
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sweeps", nargs="+", type=Path)
+    parser.add_argument("sweeps", nargs="*", type=Path, default=sorted(SWEEPS.glob("*.xz")))
     parser.add_argument(
         "--hold-out", action="store_true", help="judge on a fifth of the layers; write nothing"
     )
@@ -78,8 +110,7 @@ def main() -> None:
     if held:
         samples["held out"] = Sample([m for m in measurements if (m.problem.n, m.problem.k) in held])
     else:
-        write("cost_constants.cpp", "cost_model.h", "CostConstants", named(constants))
-        write("correction_weights.cpp", "cost_correction.h", "CorrectionWeights", network.weights())
+        write(named(constants), network.weights())
     for name, each in samples.items():
         formula = by_formula(each, constants)
         print(name, "by the formula alone:", each.summary(formula))

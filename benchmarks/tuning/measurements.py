@@ -1,5 +1,6 @@
-"""What `fp8blk_sweep` printed, and how well estimates choose among it."""
+"""What `fp8blk_sweep` printed, compressed with xz, and how well estimates choose among it."""
 
+import lzma
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ class Measurement(NamedTuple):
 def read(paths: list[Path]) -> Iterator[Measurement]:
     candidates: dict[Problem, dict[tuple[int, ...], Any]] = {}
     for path in paths:
-        for line in path.read_text().splitlines():
+        for line in lzma.decompress(path.read_bytes()).decode().splitlines():
             case, _, result = line.partition(" : ")
             if not result:
                 continue

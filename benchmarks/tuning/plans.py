@@ -1,6 +1,6 @@
 """Prints the problems and plans that `fp8blk_sweep` should time, one on each line.
 
-Needs `fp8blk_host` (`make host`, then `PYTHONPATH=build/host`). docs/architecture.md has the whole recipe.
+Needs `fp8blk_host` (`make host`, then `PYTHONPATH=build/host`). docs/tuning.md has the whole recipe.
 """
 
 import argparse
@@ -10,7 +10,7 @@ from typing import Any
 from problems import Problem, problems
 
 PLAN_FIELDS = (
-    *("variant", "splits", "cluster_rows", "cluster_columns", "band", "stages", "clusters"),
+    *("variant", "splits", "cluster_rows", "cluster_columns", "raster_group", "stages", "clusters"),
     *("single_tile", "prefetch_blocks", "prefetch_rows", "prefetch_depth", "stream_weights"),
     *("quantizer_sms", "quantizer_starts_wide", "quantizers_share_blocks"),
 )

@@ -116,7 +116,7 @@ def problems(chooser: random.Random) -> Iterator[Problem]:
         counts = [rows(*bounds) for bounds in ROW_RANGES]
         if n <= NARROW:
             counts.append(rows(LONG_PREFILLS[0], LONG_PREFILLS[-1]))
-        elif chooser.random() < 0.4:  # few of the others would have a rim
+        elif chooser.random() < 0.4:  # few of the others would have an M tail
             counts.append(chooser.choice((256, 512, 768, 1024)) + rows(1, 24))
         for m in counts:
             if m * n * k > MOST_PRODUCTS or m * max(n, k) >= MOST_VALUES:

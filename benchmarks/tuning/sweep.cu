@@ -15,8 +15,8 @@
 #include <vector>
 
 #include "common/cuda_error.h"
-#include "gemm/sm90/gemm.h"
 #include "quantize/quantize.h"
+#include "sm90/fp8_gemm/gemm.h"
 
 using namespace fp8blk;
 #define CHECK(call) check_cuda(call, #call)
@@ -99,7 +99,7 @@ struct Case {
   GemmShape shape;
   int quantize;  // time `linear` rather than `gemm`
   int num_sms;   // which the plan keeps to
-  sm90::Plan plan;
+  sm90::fp8::Plan plan;
 
   auto problem() const { return std::tie(shape, quantize, num_sms); }
 };
@@ -107,11 +107,11 @@ struct Case {
 std::istream& operator>>(std::istream& in, Case& c) {
   int routing;
   GemmShape& s = c.shape;
-  sm90::Plan& p = c.plan;
+  sm90::fp8::Plan& p = c.plan;
   in >> routing >> s.batches >> s.m >> s.n >> s.k >> s.block_n >> s.block_k >> c.quantize >> c.num_sms >>
-      p.variant >> p.splits >> p.cluster_rows >> p.cluster_columns >> p.band >> p.stages >> p.clusters >>
-      p.single_tile >> p.prefetch_blocks >> p.prefetch_rows >> p.prefetch_depth >> p.stream_weights >>
-      p.quantizer_sms >> p.quantizer_starts_wide >> p.quantizers_share_blocks;
+      p.variant >> p.splits >> p.cluster_rows >> p.cluster_columns >> p.raster_group >> p.stages >>
+      p.clusters >> p.single_tile >> p.prefetch_blocks >> p.prefetch_rows >> p.prefetch_depth >>
+      p.stream_weights >> p.quantizer_sms >> p.quantizer_starts_wide >> p.quantizers_share_blocks;
   s.routing = Routing(routing);
   return in;
 }
@@ -211,9 +211,9 @@ class Bench {
     const int64_t m = s.m, n = s.n, k = s.k, groups = ceil_div(k, s.block_k), padded = round_up(m, 4);
     const int64_t scale_bytes = ceil_div(n, s.block_n) * groups * 4;
     return {s,
-            {codes_, m * k, k, 1, Element::kCode},
+            {codes_, m * k, k, 1, Element::kE4M3},
             {token_scales_, groups * padded * 4, 4, padded * 4, Element::kFloat32},
-            {weights_ + copy * s.batches * n * k, n * k, k, 1, Element::kCode},
+            {weights_ + copy * s.batches * n * k, n * k, k, 1, Element::kE4M3},
             {weight_scales_ + copy * round_up(s.batches * scale_bytes, 512), scale_bytes, groups * 4, 4,
              Element::kFloat32},
             {},
@@ -239,15 +239,15 @@ class Bench {
   }
 
   void run(const Case& c, GemmParams p, bool last) const {
-    if (sm90::kVariants[c.plan.variant].quantizes()) {
+    if (sm90::fp8::kVariants[c.plan.variant].quantizes()) {
       p.a = tokens(p.shape, last), p.a_scales = {};
     } else if (c.plan.quantizer_sms > 0) {
       p.token_flags = reinterpret_cast<uint32_t*>(flags_);
-      sm90::launch_token_stream(tokens(p.shape, last), p, c.plan, 0, stream_);
+      sm90::fp8::launch_token_stream(tokens(p.shape, last), p, c.plan, 0, stream_);
     } else if (c.quantize) {
       quantize(p, last);
     }
-    sm90::launch_gemm(p, c.plan, 0, stream_);
+    sm90::fp8::launch_gemm(p, c.plan, 0, stream_);
   }
 
   char* weights_ = normal_values<__nv_fp8_e4m3>(kWeightPoolBytes, 0, 112);

@@ -17,7 +17,7 @@ PYBIND11_MODULE(fp8blk_sm100, module) {
       .value("float32", Element::kFloat32)
       .value("bfloat16", Element::kBFloat16)
       .value("float16", Element::kFloat16)
-      .value("code", Element::kCode)
+      .value("code", Element::kE4M3)
       .value("exponent", Element::kExponent)
       .value("packed", Element::kPackedExponents);
 

@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "gemm/sm100/group_table.cuh"
+#include "sm100/group_table.cuh"
 
 namespace fp8blk::sm100 {
 namespace {
@@ -104,7 +104,7 @@ Rehearsal rehearse_variant(const GemmParams& params, const Plan& plan, int expec
     const Place place = places[group];
     for (int i = 0; i < m; ++i) {
       for (int j = 0; j < n; ++j) {
-        const int token = Config::kSwapped ? j : i, weight = Config::kSwapped ? i : j;
+        const int token = Config::kSwapAB ? j : i, weight = Config::kSwapAB ? i : j;
         double sum = bias.data != nullptr ? load_on_host(bias.at(place.batch, 0, weight), bias.element) : 0;
         sum = std::inner_product(&a[i * depth], &a[i * depth] + depth, &b[j * depth], sum);
         *reinterpret_cast<float*>(out.at(place.batch, place.row + token, weight)) = sum;

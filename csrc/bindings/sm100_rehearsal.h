@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "gemm/sm100/gemm.h"
+#include "sm100/gemm.h"
 
 namespace fp8blk::sm100 {
 

@@ -11,7 +11,7 @@ enum class Element : uint8_t {
   kFloat32,
   kBFloat16,
   kFloat16,
-  kCode,             // float8_e4m3fn
+  kE4M3,             // float8_e4m3fn
   kExponent,         // one UE8M0 byte
   kPackedExponents,  // four UE8M0 bytes, neighbours along the columns, in an int32
   kInt32,
@@ -42,6 +42,11 @@ struct View {
                                                 : group * column_stride;
   }
 
+  // Whether these scales are sure to be powers of two.
+  FP8BLK_HOST_DEVICE bool holds_exponents() const {
+    return element == Element::kExponent || element == Element::kPackedExponents;
+  }
+
   // Whether every row is dense and starts on 16 bytes, as TMA and vector accesses need.
   FP8BLK_HOST_DEVICE bool has_aligned_rows(int element_bytes) const {
     return column_stride == element_bytes &&
@@ -51,7 +56,7 @@ struct View {
 
 FP8BLK_HOST_DEVICE constexpr int bytes_of(Element element) {
   switch (element) {
-    case Element::kCode:
+    case Element::kE4M3:
     case Element::kExponent:
       return 1;
     case Element::kBFloat16:

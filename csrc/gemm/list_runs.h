@@ -1,4 +1,4 @@
-// Turns layouts with padding among the experts' rows into the runs of GemmShape::listed_runs.
+// PingPong layouts with padding among the experts' rows into the runs of GemmShape::listed_runs.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -24,7 +24,7 @@ struct GemmShape {
   // Unless 0, a grouped product's `rows` holds a count of at most this many runs, and then the first row,
   // end row and weight of each. Runs do not overlap.
   int listed_runs = 0;
-  bool gated = false;  // the weight is gate and then up, and `out` takes the codes of SiLU(gate) * up
+  bool swiglu = false;  // the weight is gate and then up, and `out` takes the codes of SiLU(gate) * up
 
   FP8BLK_HOST_DEVICE int k_blocks() const { return ceil_div(k, kBlockK); }
   // Whether each weight row has one scale, which then multiplies its finished sums.
@@ -34,8 +34,8 @@ struct GemmShape {
   bool operator==(const GemmShape&) const = default;
 };
 
-// The rest of a gated product, which is grouped or has one weight.
-struct GateParams {
+// The rest of a SwiGLU product, which is grouped or has one weight.
+struct SwigluParams {
   View scales;                              // of `out`, fp32
   const float* row_factors = nullptr;       // optional: multiply gate and up first
   Element rounded_to = Element::kBFloat16;  // or fp16: what gate and up are rounded to before that
@@ -53,7 +53,7 @@ struct GemmParams {
   View out;                                          // dense rows, aligned as far as n allows
   View rows;                                         // int32, unless routing is dense
   ScaleFormat scale_format = ScaleFormat::kFloat32;  // for when the kernel quantizes
-  GateParams gate;
+  SwigluParams swiglu;
   bool rows_are_settled = false;    // final before this kernel can start, so it may read them before its wait
   uint32_t* token_flags = nullptr;  // when `a` is made while the kernel runs (token_stream.h)
 };

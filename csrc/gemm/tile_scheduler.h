@@ -1,4 +1,4 @@
-// Turns a running index into a tile of the output. Plain C++, so that host tests can walk every tile.
+// PingPong a running index into a tile of the output. Plain C++, so that host tests can walk every tile.
 //
 // The unit of work is a cluster's: a rectangle of neighbouring tiles, one for each of its CTAs. A
 // rectangle may hang over the matrix's edge; its dead tiles still take part in the multicasts.
@@ -24,7 +24,7 @@ struct RowRange {
 struct TileGrid {
   int tile_rows, tile_columns;
   int cluster_rows, cluster_columns;  // in tiles
-  int band;                           // cluster rows that sweep the weight together, so both stay in L2
+  int raster_group;                   // cluster rows that sweep the weight together, so both stay in L2
 
   // A cluster's sides are 1 or 2.
   FP8BLK_HOST_DEVICE int rank_down(int rank) const { return rank & (cluster_rows - 1); }
@@ -45,8 +45,8 @@ class TileScheduler {
         units_across_(ceil_div(shape.n, grid.tile_columns * grid.cluster_columns)),
         routing_(shape.routing),
         unit_rows_(grid.tile_rows * grid.cluster_rows),
-        units_in_band_(grid.band * units_across_),
-        band_(grid.band),
+        units_in_group_(grid.raster_group * units_across_),
+        raster_group_(grid.raster_group),
         units_in_weight_(clamped<int64_t>(units_in({0, m_}), 1, INT32_MAX)) {}
 
   // A batch is a run of rows that meet one weight. What comes from GPU memory is unchecked, so it is clamped.
@@ -92,11 +92,12 @@ class TileScheduler {
 
  private:
   FP8BLK_HOST_DEVICE Tile tile_in(int weight, RowRange rows, unsigned unit, int rank) const {
-    const unsigned band_top = units_in_band_.divide(unit) * grid_.band,
-                   within = unit - band_top * units_across_;
-    const unsigned height = least<unsigned>(grid_.band, units_down(rows) - band_top);
-    const unsigned column = height == unsigned(grid_.band) ? band_.divide(within) : within / height;
-    const int down = (band_top + within - column * height) * grid_.cluster_rows + grid_.rank_down(rank);
+    const unsigned group_top = units_in_group_.divide(unit) * grid_.raster_group,
+                   within = unit - group_top * units_across_;
+    const unsigned height = least<unsigned>(grid_.raster_group, units_down(rows) - group_top);
+    const unsigned column =
+        height == unsigned(grid_.raster_group) ? raster_group_.divide(within) : within / height;
+    const int down = (group_top + within - column * height) * grid_.cluster_rows + grid_.rank_down(rank);
     const int across = column * grid_.cluster_columns + grid_.rank_across(rank);
     return {weight, rows.begin + down * grid_.tile_rows, rows.end, across * grid_.tile_columns};
   }
@@ -119,7 +120,8 @@ class TileScheduler {
   int m_, weights_, listed_runs_;
   int units_across_;
   Routing routing_;
-  Divisor unit_rows_, units_in_band_, band_, units_in_weight_;  // a CTA's first tile is on the critical path
+  Divisor unit_rows_, units_in_group_, raster_group_,
+      units_in_weight_;  // a CTA's first tile is on the critical path
 };
 
 struct alignas(8) BlockRange {

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kStripThreads, 4)
       strip = quantize_short_strip(raw, params.format);
     } else {
       Strip values;
-      raw.widen(values);
+      raw.to_floats(values);
       strip = quantize_strip(params, values);
     }
     for (int first = 0; first < slots.top_k; look_up(first += kBatch)) {

@@ -45,7 +45,7 @@ void require_weight_scales(const Tensor& scales, const Tensor& codes, BlockSize 
 }
 
 void require_weight(const Tensor& w, const Tensor& scales, const Tensor& x, BlockSize block) {
-  require(w.dtype().is(Element::kCode) && w.size(-1) == x.size(-1));
+  require(w.dtype().is(Element::kE4M3) && w.size(-1) == x.size(-1));
   require_weight_scales(scales, w, block);
 }
 

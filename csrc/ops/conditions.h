@@ -1,4 +1,4 @@
-// The conditions on arguments that several ops share. python/fp8blk/_checks.py has the same ones, with words.
+// The conditions on arguments that several ops share. python/fp8blk/_ops/ has the same ones, with words.
 #pragma once
 
 #include <stdexcept>

@@ -2,10 +2,10 @@
 #include <exception>
 #include <string>
 
-#include "gemm/sm90/gemm.h"
 #include "ops/product.h"
+#include "ops/product_mxfp8.h"
 #include "ops/product_sm100.h"
-#include "ops/product_widened.h"
+#include "sm90/fp8_gemm/gemm.h"
 
 // The kernel that `gemm`, or with `quantize` `linear`, gets under the ambient config. A device of -1 stands
 // for an H100. Blocks of (1, 32) are MXFP8's, with UE8M0 scales.
@@ -26,13 +26,15 @@ extern "C" __attribute__((visibility("default"))) const char* fp8blk_describe_pl
     if (options.backend == ops::Backend::kCutlass)
       return "CUTLASS's stock blockwise GEMM: tiles of 128 tokens x 128 weights";
     if (device >= 0) call.stream();  // makes the device current, or says why it has no kernels
-    const sm90::Capacity& capacity = device >= 0 ? sm90::capacity_of(device) : sm90::kH100Capacity;
-    if (block_n == 1 && block_k == sm90::widened::kGroup) {
-      const sm90::widened::Request request{shape, quantize != 0, options.batch_invariant, options.num_sms};
-      return (text = describe(choose_plan(request, capacity))).c_str();
+    const Capacity& capacity = device >= 0 ? sm90::capacity_of(device) : kH100Capacity;
+    if (block_n == 1 && block_k == sm90::mxfp8::kGroup) {
+      const sm90::mxfp8::Request request{shape, quantize != 0, options.batch_invariant, options.num_sms};
+      using sm90::mxfp8::Planner;
+      return (text = Planner::describe(Planner::choose(request, capacity))).c_str();
     }
-    const sm90::PlanRequest request{shape, 1, m, quantize != 0, options.batch_invariant, options.num_sms};
-    text = describe(choose_plan(request, capacity));
+    const sm90::fp8::Request request{shape, 1, m, quantize != 0, options.batch_invariant, options.num_sms};
+    using sm90::fp8::Planner;
+    text = Planner::describe(Planner::choose(request, capacity));
   } catch (const ops::Refused&) {
     text = "none: each side of block_size must be positive or -1";
   } catch (const std::exception& error) {

@@ -17,7 +17,7 @@ struct Operands {
   Shape result_shape() const { return with_last(a.sizes(), w.size(-2)); }
 
   Product checked_product(Call& call, Routing routing) const {
-    require(a.dtype().is(Element::kCode));
+    require(a.dtype().is(Element::kE4M3));
     require_weight(w, w_scales, a, block);
     require_activation_scales(a_scales, a, block.columns);
     return Product(call, routing, a.size(routing == Routing::kMasked ? 1 : 0), w, w_scales, block, options);

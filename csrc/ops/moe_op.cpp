@@ -1,10 +1,9 @@
-// A mixture-of-experts layer. Its slots' products are made either by one kernel (moe/fused_experts.h) or by
+// A mixture-of-experts layer. Its slots' products are made either by one kernel (sm90/fused_moe/) or by
 // two grouped products, and are then combined.
-#include "gemm/sm90/gemm.h"
-#include "moe/fused_experts.h"
 #include "moe/moe.h"
 #include "ops/boxing.h"
 #include "ops/product.h"
+#include "sm90/fused_moe/fused_moe.h"
 
 namespace fp8blk::ops {
 namespace {
@@ -21,7 +20,7 @@ QuantizeParams prepare(Call& call, Product& product, const Runs& runs, int slots
   GemmParams& params = product.params;
   GemmShape& shape = params.shape;
   const BlockShape blocks{1, x_rows, shape.k, 1, shape.block_k};
-  params.a = call.temporary(shape.m, shape.k, Element::kCode);
+  params.a = call.temporary(shape.m, shape.k, Element::kE4M3);
   params.a_scales = call.temporary_scales(shape.m, blocks.groups());
   params.rows = {reinterpret_cast<char*>(runs.list), 0, 0, sizeof(int), Element::kInt32};
   params.rows_are_settled = true;
@@ -49,17 +48,17 @@ void run_grouped_products(Call& call, const Layer& layer, Product& up, Product& 
   const auto result_of = [&](const Product& product) {
     return call.temporary(rows, product.params.shape.n, layer.x.element, /*dense=*/true);
   };
-  const bool gated = layer.activation == Activation::kSilu && up.take_gate(layer.x.element);
-  const View gate_and_up = gated ? View{} : result_of(up);
+  const bool swiglu = layer.activation == Activation::kSilu && up.take_swiglu(layer.x.element);
+  const View gate_and_up = swiglu ? View{} : result_of(up);
   const QuantizeParams hidden = prepare(call, down, runs, slot_count, gate_and_up, rows);
-  up.params.out = gated ? hidden.codes : gate_and_up, down.params.out = result_of(down);
-  up.params.gate.scales = hidden.scales, up.params.gate.row_factors = runs.row_weights;
+  up.params.out = swiglu ? hidden.codes : gate_and_up, down.params.out = result_of(down);
+  up.params.swiglu.scales = hidden.scales, up.params.swiglu.row_factors = runs.row_weights;
 
   launch_sort_slots(slots, runs, call.stream());
   launch_quantize_to_slots(slots, tokens, call.stream());
   up.run();
-  if (!gated)
-    launch_gated_quantize({hidden, layer.activation, {}, runs.used_rows, runs.row_weights}, call.stream());
+  if (!swiglu)
+    launch_swiglu_quantize({hidden, layer.activation, {}, runs.used_rows, runs.row_weights}, call.stream());
   down.run();
 }
 
@@ -69,23 +68,23 @@ bool suits_fused_experts(const Call& call, const Layer& layer, const GemmShape& 
   return call.architecture() == 90 && bytes_of(layer.x.element) == 2 && layer.x.has_aligned_rows(2) &&
          up.block_k == kBlockK && up.block_n % kBlockK == 0 && down.block_n % kBlockK == 0 &&
          up.k % kBlockK == 0 && up.n % (2 * kBlockK) == 0 && greatest(up.k, up.n) <= kMostColumns &&
-         slot_count <= sm90::fused::kMaxSlots &&
-         slot_count <= sm90::fused::kMaxPieceRows * layer.slots.experts;
+         slot_count <= sm90::fused_moe::kMaxSlots &&
+         slot_count <= sm90::fused_moe::kMaxGroupSlots * layer.slots.experts;
 }
 
 void run_fused_experts(Call& call, const Layer& layer, GemmParams& up, GemmParams& down,
                        const Options& options) {
-  using namespace sm90::fused;
+  using namespace sm90::fused_moe;
   const Slots& slots = layer.slots;
-  const int slot_count = slots.tokens * slots.top_k, sms = sm90::capacity_of(call.device()).clusters[1];
+  const int slot_count = slots.tokens * slots.top_k, sms = sm90::capacity_of(call.device()).sms();
   const auto allocate_tokens = [&](GemmParams& params, int rows) {
-    params.a = call.temporary(rows, params.shape.k, Element::kCode);
+    params.a = call.temporary(rows, params.shape.k, Element::kE4M3);
     params.a_scales =
         call.temporary(rows, round_up(params.shape.k_blocks(), kScaleRowMultiple), Element::kFloat32);
   };
   allocate_tokens(up, slots.tokens), allocate_tokens(down, slot_count);
   down.out = call.temporary(slot_count, down.shape.n, layer.x.element);
-  auto* agenda = reinterpret_cast<Agenda*>(call.temporary(1, agenda_bytes(slots), Element::kCode).data);
+  auto* agenda = reinterpret_cast<Agenda*>(call.temporary(1, agenda_bytes(slots), Element::kE4M3).data);
   launch_experts({slots, layer.x, up, down, agenda, layer.activation, layer.weight_on_input,
                   options.num_sms > 0 ? least(options.num_sms, sms) : sms},
                  call.device(), call.stream());
@@ -97,7 +96,7 @@ Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_sca
            Options options) {
   require(x.dtype().is_float() && x.dim() == 2 && w13.dim() == 3);
   require_weight(w13, w13_scales, x, block);
-  require(w13.size(1) % 2 == 0 && w2.dtype().is(Element::kCode));
+  require(w13.size(1) % 2 == 0 && w2.dtype().is(Element::kE4M3));
   require_shape(w2, std::array{w13.size(0), w13.size(2), w13.size(1) / 2});
   require_weight_scales(w2_scales, w2, block);
   require(topk_ids.dtype().is(Element::kInt32) || topk_ids.dtype().is(Element::kInt64));

@@ -3,12 +3,11 @@
 #include <string>
 
 #include "gemm/add_bias.h"
-#include "gemm/sm90/cutlass_gemm.h"
-#include "gemm/sm90/gemm.h"
+#include "ops/product_mxfp8.h"
 #include "ops/product_sm100.h"
-#include "ops/product_widened.h"
-#include "ops/remembered_plan.h"
 #include "quantize/quantize.h"
+#include "sm90/cutlass_gemm/gemm.h"
+#include "sm90/fp8_gemm/gemm.h"
 
 namespace fp8blk::ops {
 namespace {
@@ -81,37 +80,38 @@ void Product::expect(int64_t batches, int64_t rows) {
   expected_m_ = clamped<int64_t>(rows, 1, params.shape.m);
 }
 
-sm90::PlanRequest Product::request() const {
+sm90::fp8::Request Product::request() const {
   return {params.shape,     expected_batches_, expected_m_, can_quantize_, options_.batch_invariant,
           options_.num_sms, scale_is_given_};
 }
 
-sm90::Plan Product::plan() const {
+sm90::fp8::Plan Product::plan() const {
   call_.stream();  // makes the device current
-  return remembered_plan(request(), call_.device());
+  return sm90::fp8::Planner::cached(request(), sm90::capacity_of(call_.device()));
 }
 
 bool Product::quantizes(const View& x, bool scale_is_given) {
   if (call_.architecture() != 90 || options_.backend == Backend::kCutlass) return false;
-  if (sm90::widened::serves(params)) return true;
+  if (sm90::mxfp8::serves(params)) return true;
   scale_is_given_ = scale_is_given;
   can_quantize_ = has_loadable_tokens(x, params.shape);
   if (!can_quantize_) return false;
-  const sm90::Plan chosen = plan();
-  return sm90::kVariants[chosen.variant].quantizes() || chosen.quantizer_sms > 0;
+  const sm90::fp8::Plan chosen = plan();
+  return sm90::fp8::kVariants[chosen.variant].quantizes() || chosen.quantizer_sms > 0;
 }
 
-bool Product::take_gate(Element x) {
+bool Product::take_swiglu(Element x) {
   GemmShape& shape = params.shape;
-  params.gate.rounded_to = x;
+  params.swiglu.rounded_to = x;
   const bool possible = call_.architecture() == 90 && bytes_of(x) == 2 &&
-                        expected_m_ >= sm90::kLeastGatedRows && shape.block_k == kBlockK &&
+                        expected_m_ >= sm90::fp8::kLeastSwigluRows && shape.block_k == kBlockK &&
                         shape.block_n % kBlockK == 0 && shape.n % (2 * kBlockK) == 0;
-  if (!possible || shape.routing != Routing::kDense) return shape.gated = possible;
+  if (!possible || shape.routing != Routing::kDense) return shape.swiglu = possible;
   if (shape.k == 0 || options_.backend == Backend::kCutlass) return false;
-  const sm90::Plan plain = plan();
-  shape.gated = true;
-  return shape.gated = sm90::gains_from_gate(request(), plan(), plain, sm90::capacity_of(call_.device()));
+  const sm90::fp8::Plan plain = plan();
+  shape.swiglu = true;
+  return shape.swiglu =
+             sm90::fp8::gains_from_swiglu(request(), plan(), plain, sm90::capacity_of(call_.device()));
 }
 
 void Product::run() {
@@ -121,28 +121,28 @@ void Product::run() {
     return launch_add_bias(batches, shape.m, shape.n, {}, params.bias, params.out, call_.stream());
   if (call_.architecture() == 100) return run_on_sm100(call_, params, expected_m_, options_);
   if (options_.backend == Backend::kCutlass) return run_cutlass();
-  if (sm90::widened::serves(params)) return run_widened(call_, params, options_);
-  const sm90::Plan chosen = plan();
+  if (sm90::mxfp8::serves(params)) return run_mxfp8(call_, params, options_);
+  const sm90::fp8::Plan chosen = plan();
   if (chosen.quantizer_sms > 0) start_token_stream(chosen);
-  sm90::launch_gemm(params, chosen, call_.device(), call_.stream());
+  sm90::fp8::launch_gemm(params, chosen, call_.device(), call_.stream());
 }
 
 void Product::allocate_quantized_tokens() {
   const GemmShape& shape = params.shape;
-  params.a = call_.temporary_batch(shape.batches, shape.m, shape.k, Element::kCode);
+  params.a = call_.temporary_batch(shape.batches, shape.m, shape.k, Element::kE4M3);
   if (params.a_scales.data != nullptr) return;
   const int64_t groups = ceil_div(int64_t{shape.k}, shape.block_k);
   params.a_scales = call_.temporary_scales(shape.m, shape.batches * groups);
   params.a_scales.batch_stride = groups * params.a_scales.column_stride;
 }
 
-void Product::start_token_stream(const sm90::Plan& plan) {
+void Product::start_token_stream(const sm90::fp8::Plan& plan) {
   const GemmShape& shape = params.shape;
   const View x = params.a;
   allocate_quantized_tokens();
   params.token_flags =
       reinterpret_cast<uint32_t*>(call_.temporary(1, plan.token_stream(shape).count(), Element::kInt32).data);
-  sm90::launch_token_stream(x, params, plan, call_.device(), call_.stream());
+  sm90::fp8::launch_token_stream(x, params, plan, call_.device(), call_.stream());
 }
 
 // The stock kernel takes one layout of fp32 scales and gives fp32 sums, so this path makes copies.
@@ -159,7 +159,7 @@ void Product::run_cutlass() {
   const auto leading = [&](const View& codes) {
     return greatest<int64_t>(codes.row_stride, round_up(shape.k, 16));
   };
-  const int all_sms = sm90::capacity_of(call_.device()).clusters[1];
+  const int all_sms = sm90::capacity_of(call_.device()).sms();
   sm90::launch_cutlass_gemm(
       {params.a.data, params.w.data, reinterpret_cast<float*>(a_scales.data),
        reinterpret_cast<float*>(w_scales.data), reinterpret_cast<float*>(sums.data), shape.m, shape.n,

@@ -1,8 +1,8 @@
 // A product on its way to a kernel: what the dense and the expert ops share once their arguments are checked.
 #pragma once
 
-#include "gemm/plan.h"
 #include "ops/call.h"
+#include "sm90/fp8_gemm/plan/plan.h"
 
 namespace fp8blk::ops {
 
@@ -37,14 +37,14 @@ class Product {
 
   // Makes this product quantize SiLU(gate) * up of its result, and store only that, if it has the
   // rows to gain from it. `x` is the type that the result would have had.
-  bool take_gate(Element x);
+  bool take_swiglu(Element x);
 
   void run();
 
  private:
-  sm90::PlanRequest request() const;
-  sm90::Plan plan() const;
-  void start_token_stream(const sm90::Plan& plan);
+  sm90::fp8::Request request() const;
+  sm90::fp8::Plan plan() const;
+  void start_token_stream(const sm90::fp8::Plan& plan);
   void run_cutlass();
 
   Call& call_;

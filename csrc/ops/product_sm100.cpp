@@ -1,14 +1,14 @@
 #include "ops/product_sm100.h"
 
-#include "gemm/sm100/gemm.h"
+#include "sm100/gemm.h"
 
 namespace fp8blk::ops {
 
 void run_on_sm100(Call& call, const GemmParams& params, int expected_m, const Options& options) {
-  const sm100::PlanRequest request{params.shape, expected_m, sm100::scales_are_exponents(params),
-                                   options.batch_invariant, options.num_sms};
+  const sm100::Request request{params.shape, expected_m, sm100::scales_are_exponents(params),
+                               options.batch_invariant, options.num_sms};
   // torch's allocators align to 256 bytes or more.
-  const auto allocate = [&](int64_t bytes) { return call.temporary(1, bytes, Element::kCode).data; };
+  const auto allocate = [&](int64_t bytes) { return call.temporary(1, bytes, Element::kE4M3).data; };
   sm100::launch_gemm(params, request, allocate, call.device(), call.stream());
 }
 

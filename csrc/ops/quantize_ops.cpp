@@ -29,7 +29,7 @@ std::array<Tensor, 2> quantize_weight(Call& call, const Tensor& w, BlockSize blo
   if (w.numel() > 0) dimension(w.size(-1), "K");
   Shape shape = with_last(w.sizes(), block.columns.count(w.size(-1)));
   if (format != ScaleFormat::kUe8m0) shape[w.dim() - 2] = block.rows.count(w.size(-2));
-  Quantized q{call.empty(w.sizes(), Element::kCode), empty_scales(call, shape, format, "row"), block, format,
+  Quantized q{call.empty(w.sizes(), Element::kE4M3), empty_scales(call, shape, format, "row"), block, format,
               kDefaultEps};
   if (!q.finish_if_empty(call)) launch_quantize(q.params(call, call.view(w)), call.stream());
   return {std::move(q.codes), std::move(q.scales)};

@@ -23,7 +23,7 @@ Quantized Quantized::of_activations(Call& call, Sizes sizes, BlockSide group, Sc
                                     std::string_view layout, float eps) {
   if (leading_count(sizes, 1) > 0) dimension(sizes.back(), "K");
   Tensor scales = empty_scales(call, with_last(sizes, group.count(sizes.back())), format, layout);
-  return {call.empty(sizes, Element::kCode), std::move(scales), {BlockSide(1), group}, format, eps};
+  return {call.empty(sizes, Element::kE4M3), std::move(scales), {BlockSide(1), group}, format, eps};
 }
 
 QuantizeParams Quantized::params(Call& call, const View& x) const {
@@ -42,9 +42,9 @@ bool Quantized::finish_if_empty(Call& call) {
 void Quantized::run_silu_mul(Call& call, const View& gate_and_up, const View& live_rows) const {
   // At decode the down projection follows, and gains most from an early start.
   constexpr int64_t kDecodeRows = 32;
-  GatedParams gated{params(call, gate_and_up), Activation::kSilu, live_rows};
-  gated.quantize.before_gemm = leading_count(codes.sizes(), 1) <= kDecodeRows;
-  launch_gated_quantize(gated, call.stream());
+  SwigluQuantizeParams swiglu{params(call, gate_and_up), Activation::kSilu, live_rows};
+  swiglu.quantize.before_gemm = leading_count(codes.sizes(), 1) <= kDecodeRows;
+  launch_swiglu_quantize(swiglu, call.stream());
 }
 
 }  // namespace fp8blk::ops

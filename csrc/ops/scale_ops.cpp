@@ -18,13 +18,13 @@ Tensor dequantize_blocks(Call& call, const Tensor& q, const Tensor& scales, Bloc
 }
 
 Tensor dequantize(Call& call, const Tensor& q, const Tensor& scales, BlockSide group, DType dtype) {
-  require(q.dtype().is(Element::kCode) && q.dim() >= 1);
+  require(q.dtype().is(Element::kE4M3) && q.dim() >= 1);
   require_activation_scales(scales, q, group);
   return dequantize_blocks(call, q, scales, {BlockSide(1), group}, dtype);
 }
 
 Tensor dequantize_weight(Call& call, const Tensor& q, const Tensor& scales, BlockSize block, DType dtype) {
-  require(q.dtype().is(Element::kCode) && (q.dim() == 2 || q.dim() == 3));
+  require(q.dtype().is(Element::kE4M3) && (q.dim() == 2 || q.dim() == 3));
   require_weight_scales(scales, q, block);
   return dequantize_blocks(call, q, scales, block, dtype);
 }

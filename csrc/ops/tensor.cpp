@@ -16,7 +16,7 @@ struct KnownDType {
 };
 
 const KnownDType kKnownDTypes[] = {
-    {aoti_torch_dtype_float8_e4m3fn(), Element::kCode}, {aoti_torch_dtype_bfloat16(), Element::kBFloat16},
+    {aoti_torch_dtype_float8_e4m3fn(), Element::kE4M3}, {aoti_torch_dtype_bfloat16(), Element::kBFloat16},
     {aoti_torch_dtype_float32(), Element::kFloat32},    {aoti_torch_dtype_float16(), Element::kFloat16},
     {aoti_torch_dtype_int32(), Element::kInt32},        {aoti_torch_dtype_int64(), Element::kInt64},
     {aoti_torch_dtype_uint8(), Element::kExponent},     {kFloat8E8m0Id, Element::kExponent},

@@ -1,4 +1,4 @@
-// The activation of a gated layer. Every kernel uses this one, so that all give the same bits.
+// The activation of a SwiGLU layer. Every kernel uses this one, so that all give the same bits.
 #pragma once
 
 #include "quantize/quantize.h"

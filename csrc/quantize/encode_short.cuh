@@ -1,6 +1,6 @@
 // The quantizer's arithmetic for bf16 and fp16 values under the default eps, in about half the instructions.
 // Its quotients are not always correctly rounded, but its scales and codes are those of encode.cuh for every
-// value beside every largest magnitude, all of which tests/test_short_encoder.py tries.
+// value beside every largest magnitude, all of which tests/kernels/test_short_encoder.py tries.
 #pragma once
 
 #include "gemm/params.h"
@@ -43,7 +43,7 @@ class ShortEncoder {
 
   __device__ __forceinline__ uint4 encode(const RawStrip<kElement>& raw) const {
     Strip values;
-    raw.widen(values);
+    raw.to_floats(values);
 #pragma unroll
     for (float& value : values) value = __fmaf_rn(value, high_, __fmul_rn(value, low_));
     return round_to_codes(values);

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kStripThreads, kRegular ? 8 : 4)
     const StripSource<kElement, kRegular> source(params.x, place, params.shape.columns);
     begin_quantizing(params);
     Strip values;
-    source.load().widen(values);
+    source.load().to_floats(values);
     store_strip<kRegular>(params, place, quantize_strip<kRegular>(params, values));
   });
 }
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kMostBlockThreads / (kElement == Element::kFlo
   const float scale = scale_for(max_over_cta(largest_magnitude(raw)), params.eps, params.format);
   for_each_held([&](int i, int row, int column) {
     Strip values;
-    raw[i].widen(values);
+    raw[i].to_floats(values);
     *reinterpret_cast<uint4*>(codes + row * params.codes.row_stride + column) =
         encode_strip</*kTinyScales=*/false>(values, scale);
   });
@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(kStripThreads, kRegular ? 6 : 4)
     const RawStrip<kElement> raw = source.load();
     const float scale = load_float(params.scales.row(place.batch, 0), params.scales.element);
     Strip values;
-    raw.widen(values);
+    raw.to_floats(values);
     target.store_codes<kRegular>(__builtin_expect(is_ordinary(scale), 1) ? encode_saturating(values, scale)
                                                                          : encode_by_dividing(values, scale));
   });

@@ -45,7 +45,7 @@ void launch_scales_of_zeros(const QuantizeParams& params, cudaStream_t stream);
 enum class Activation : uint8_t { kSilu, kGelu };
 
 // Quantizes activation(gate) * up, where a row of x is gate and then up.
-struct GatedParams {
+struct SwigluQuantizeParams {
   QuantizeParams quantize;
   Activation activation = Activation::kSilu;
   View live_rows;                      // optional: an int32 for each batch
@@ -53,7 +53,7 @@ struct GatedParams {
   const float* row_factors = nullptr;  // optional: multiply each row of x first
 };
 
-void launch_gated_quantize(const GatedParams& params, cudaStream_t stream);
+void launch_swiglu_quantize(const SwigluQuantizeParams& params, cudaStream_t stream);
 
 struct RmsNormParams {
   QuantizeParams quantize;

@@ -35,7 +35,7 @@ __device__ __forceinline__ float inverse_rms(const RmsNormParams& norm, float sq
 template <Element kElement>
 __device__ __forceinline__ void normalize(Strip& values, const RawStrip<kElement>& weight, float factor) {
   Strip weights;
-  weight.widen(weights);
+  weight.to_floats(weights);
 #pragma unroll
   for (int i = 0; i < kStrip; ++i) values[i] = values[i] * factor * weights[i];
 }
@@ -65,15 +65,15 @@ __global__ void __launch_bounds__(kMaxThreads, kElement == Element::kFloat32 ? 1
     kept = load_strip<kElement>(params.x, place, columns);
     if (norm.residual.data != nullptr) {
       Strip residual;
-      load_strip<kElement>(norm.residual, place, columns).widen(residual);
-      kept.widen(values);
+      load_strip<kElement>(norm.residual, place, columns).to_floats(residual);
+      kept.to_floats(values);
 #pragma unroll
       for (int i = 0; i < kStrip; ++i) values[i] += residual[i];
       kept.round(values);
     }
     if (place.column < columns)
       kept.store(norm.sum.at(place.batch, place.row, place.column), columns - place.column);
-    kept.widen(values);
+    kept.to_floats(values);
     squares = add_squares(squares, values);
   }
 
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kMaxThreads, kElement == Element::kFloat32 ? 1
     if (first > 0)
       kept = load_strip<kElement>(norm.sum, place, columns), weight = load_weight(first + threadIdx.x);
     Strip values;
-    kept.widen(values);
+    kept.to_floats(values);
     normalize(values, weight, factor);
     store_strip(params, place, quantize_strip(params, values));
   }
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
     sum.store_aligned(strip_of(norm.sum));
   }
   Strip values;
-  sum.widen(values);
+  sum.to_floats(values);
   normalize(values, weight, inverse_rms(norm, add_squares(0, values)));
   target.store(params,
                quantize_strip</*kTinyScales=*/false>(values, kBlockK / kStrip, params.eps, params.format));

@@ -57,7 +57,7 @@ struct RawStrip {
     }
   }
 
-  __device__ __forceinline__ void widen(Strip& values) const {
+  __device__ __forceinline__ void to_floats(Strip& values) const {
 #pragma unroll
     for (int i = 0; i < kStrip; ++i) {
       const uint32_t word = words[i * kBytes / 4];

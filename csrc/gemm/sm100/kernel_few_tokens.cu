@@ -1,3 +1,0 @@
-#include "gemm/sm100/launch_variant.cuh"
-
-FP8BLK_SM100_VARIANT(kFewTokens);

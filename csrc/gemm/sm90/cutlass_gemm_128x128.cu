@@ -1,3 +1,0 @@
-#include "gemm/sm90/cutlass_gemm_kernel.cuh"
-
-template void fp8blk::sm90::launch_cutlass_kernel<128>(const CutlassGemmParams&, cudaStream_t);

@@ -1,0 +1,149 @@
+// The warps that fill the fused experts' stages.
+#pragma once
+
+#include "common/elements.cuh"
+#include "sm90/fused_moe/shared_memory.cuh"
+
+namespace fp8blk::sm90::fused_moe {
+
+__device__ __forceinline__ void wait_for_count(const int& counter, int count) {
+  for (int seen;; __nanosleep(40)) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(&counter) : "memory");
+    if (seen >= count) return;
+  }
+}
+
+__device__ __forceinline__ void claim_items_and_load_weights(const Arguments& args) {
+  Header& shared = header();
+  const int lane = lane_index(), slot_groups = __ldcg(&args.agenda->slot_groups),
+            up_tiles = args.phases[kUp].tiles;
+  Cursor slot, stage;
+  for (bool first = true;; slot.advance(kItemSlots), first = false) {
+    int index = lane == 0 ? atomicAdd(&args.agenda->next_item, 1) : 0;
+    index = __shfl_sync(~0u, index, 0);
+    const int phase_index = index < slot_groups * up_tiles ? kUp : kDown;
+    const Phase& phase = args.phases[phase_index];
+    if (phase_index == kDown) index -= slot_groups * up_tiles;
+    const int group_index = phase.by_tiles.divide(index), tile = index - group_index * phase.tiles;
+    Item& item = shared.items[slot.index];
+    if (group_index >= slot_groups) {
+      slot.wait_free(shared.item_free);
+      if (lane == 0) item.phase = kDone;
+      return warp_arrive(shared.item_full[slot.index]);
+    }
+
+    SlotGroup& slot_group = args.agenda->slot_group(group_index);
+    const int expert = __ldcg(&slot_group.expert), rows = __ldcg(&slot_group.rows),
+              has_siblings = __ldcg(&slot_group.has_siblings);
+    const int slots[] = {__ldcg(slot_group.slots + lane), __ldcg(slot_group.slots + 32 + lane)};
+    slot.wait_free(shared.item_free);
+    item.slots[lane] = slots[0], item.slots[32 + lane] = slots[1];
+    if (lane == 0)
+      item.phase = phase_index, item.slot_group = group_index, item.expert = expert, item.rows = rows,
+      item.tile = tile;
+    warp_arrive(shared.item_full[slot.index]);
+
+    if (lane == 0) {
+      // Where the first product leaves SMs over, their weights would only hold up those that are needed
+      // sooner.
+      if (first && phase_index == kDown) wait_for_count(slot_group.requested, up_tiles);
+      const uint64_t hint = has_siblings ? kKeepInL2 : kDropFromL2;
+      const int row = tile * phase.tile_step;
+#pragma unroll 1
+      for (int block = 0; block < phase.blocks; ++block, stage.advance(kStages)) {
+        const Barrier& full = shared.stage_full[stage.index];
+        char* to = stage_codes(args, stage.index);
+        stage.wait_free(shared.stage_free);
+        load_box(phase.weights, full, hint, to, block * kBlockK, row, expert);
+        load_box(phase.weights, full, hint, to + kHalfBytes, block * kBlockK, row + phase.half_step, expert);
+        full.arrive_and_expect_tx(2 * kHalfBytes);
+      }
+      if (phase_index == kUp) atomicAdd(&slot_group.requested, 1);
+    }
+    __syncwarp();
+  }
+}
+
+// Each lane holds the scales of one K block in 32.
+__device__ __forceinline__ void load_weight_scales(const Arguments& args) {
+  Header& shared = header();
+  Cursor stage;
+  for_each_item([&](const Item& item) {
+    const Phase& phase = args.phases[item.phase];
+    const View& scales = phase.weight_scales;
+    const char* rows[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = min(item.tile * phase.tile_step + half * phase.half_step, phase.n - 1);
+      rows[half] = scales.row(item.expert, phase.by_block_n.divide(row));
+    }
+#pragma unroll 1
+    for (int first = 0; first < phase.blocks; first += 32) {
+      const int64_t offset = scales.scale_offset(min(first + lane_index(), phase.blocks - 1));
+      uint32_t bits[2];
+      with_bits_type(scales.element, [&]<class Bits>(Bits) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          bits[half] = __ldcg(reinterpret_cast<const Bits*>(rows[half] + offset));
+      });
+      const float2 own{bits_to_float(bits[0], scales.element), bits_to_float(bits[1], scales.element)};
+#pragma unroll 1
+      for (int i = 0; i < min(phase.blocks - first, 32); ++i, stage.advance(kStages)) {
+        stage.wait_free(shared.stage_free);
+        if (lane_index() == i) *reinterpret_cast<float2*>(shared.scales[stage.index].weights) = own;
+        warp_arrive(shared.stage_full[stage.index]);
+      }
+    }
+  });
+}
+
+// Copies a slot group's rows from where they lie, into the swizzle that TMA would give them. A stage's other
+// rows keep stale bytes, which reach no stored result.
+__device__ __forceinline__ void gather_tokens(const Arguments& args, int thread) {
+  constexpr int kChunks = kBlockK / 16, kRowsAtOnce = kGatherThreads / kChunks,
+                kCopies = kMaxGroupSlots / kRowsAtOnce;
+  Header& shared = header();
+  const int chunk = thread % kChunks, first_row = thread / kChunks;
+  const uint32_t first_to = cute::cast_smem_ptr_to_uint(stage_codes(args, 0)) + 2 * kHalfBytes +
+                            first_row * kBlockK + (chunk ^ first_row) * 16;
+  Cursor stage;
+  for_each_item([&](const Item& item) {
+    const Phase& phase = args.phases[item.phase];
+    const int rows = item.rows;
+    const auto source_row = [&](int row) {
+      return phase.slots_in_row.divide(item.slots[min(row, rows - 1)]);
+    };
+    uint32_t offsets[kCopies];
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i)
+      offsets[i] = source_row(first_row + i * kRowsAtOnce) * uint32_t(phase.codes.row_stride);
+    const char *codes = phase.codes.data + chunk * 16, *scale = phase.scales.row(0, source_row(thread));
+    if (item.phase == kDown)
+      wait_for_count(args.agenda->slot_group(item.slot_group).activated, rows * phase.blocks);
+#pragma unroll 1
+    for (int block = 0; block < phase.blocks; ++block, codes += kBlockK, scale += sizeof(float)) {
+      const uint32_t to = first_to + stage.index * args.stage_bytes;
+      stage.wait_free(shared.stage_free);
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) {
+        if (first_row + i * kRowsAtOnce >= rows) break;
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + i * kRowsAtOnce * kBlockK),
+                     "l"(codes + offsets[i])
+                     : "memory");
+      }
+      if (thread < rows) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
+                         cute::cast_smem_ptr_to_uint(shared.scales[stage.index].tokens + thread)),
+                     "l"(scale)
+                     : "memory");
+      }
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
+                       cute::cast_smem_ptr_to_uint(&shared.stage_full[stage.index]))
+                   : "memory");
+      stage.advance(kStages);
+    }
+  });
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+}  // namespace fp8blk::sm90::fused_moe

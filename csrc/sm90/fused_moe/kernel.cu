@@ -1,0 +1,117 @@
+// The fused experts' kernel. Persistent CTAs claim items in order: every slot group's tiles of the first
+// product, and then every slot group's of the second. Only an item's tokens wait for earlier items, never its
+// weights. Those items are in the hands of running CTAs, so the kernel needs no particular number of SMs.
+//
+//   warp        does                                                              file
+//   claiming    claims an item once the last one's loads are out, loads weights   feed.cuh
+//   scale       loads the weights' scales                                         feed.cuh
+//   gather (2)  wait for the slot group's activations, load tokens and their scales    feed.cuh
+//   math (8)    multiply, then activate and quantize, or store                    math.cuh
+//
+//   buffer        is ready at                                           is free at
+//   item          item_full: the claiming warp                          item_free: every other warp
+//   stage         stage_full: TMA, the scale warp, each gather thread   stage_free: the math warps
+//   activations   SlotGroup::activated, in global memory
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "common/per_device.h"
+#include "common/tensor_map.h"
+#include "sm90/fused_moe/feed.cuh"
+#include "sm90/fused_moe/math.cuh"
+#include "sm90/fused_moe/prepare.h"
+
+namespace fp8blk::sm90::fused_moe {
+namespace {
+
+// These leave room on the SM for a CTA of the kernels before and after.
+constexpr int kMathRegisters = 168, kFeedRegisters = 48,
+              kLaunchRegisters = (2 * kMathRegisters + kFeedRegisters) / 3;
+
+constexpr int stage_bytes(int rows) { return 2 * kHalfBytes + rows * kBlockK; }
+constexpr int shared_bytes_for(int rows) {
+  return sizeof(Header) + kStages * stage_bytes(rows) + rows * kStagedPitch;
+}
+
+__global__ void __maxnreg__(kLaunchRegisters) fused_experts(const __grid_constant__ Arguments args) {
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  if (threadIdx.x == 0) {
+    Header& shared = header();
+    for (int i = 0; i < kItemSlots; ++i)
+      shared.item_full[i].init(1), shared.item_free[i].init(kThreads / 32 - 1);
+    for (int i = 0; i < kStages; ++i)
+      shared.stage_full[i].init(2 + kGatherThreads), shared.stage_free[i].init(kMathWarps);
+    cutlass::arch::fence_barrier_init();
+  } else if (threadIdx.x == 32) {
+    for (const Phase& phase : args.phases) cute::prefetch_tma_descriptor(&phase.weights);
+  } else if (threadIdx.x >= 64 && (threadIdx.x - 64) * 64 < sizeof(Arguments)) {
+    // The first use of each line of the arguments misses the constant cache.
+    *reinterpret_cast<volatile int*>(staged_tile(args) + 4 * threadIdx.x) =
+        reinterpret_cast<const int*>(&args)[(threadIdx.x - 64) * 16];
+  }
+  __syncthreads();
+  if (warp >= kMathWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<kFeedRegisters>();
+    wait_for_previous_kernel();
+    if (warp == kMathWarps) {
+      claim_items_and_load_weights(args);
+    } else if (warp == kMathWarps + 1) {
+      load_weight_scales(args);
+    } else {
+      gather_tokens(args, threadIdx.x % kGatherThreads);
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    compute_items(args, warp);
+  }
+}
+
+Phase phase_of(const GemmParams& params, int tile_step, int half_step, int slots_in_row) {
+  const GemmShape& shape = params.shape;
+  const int tiles = ceil_div(shape.n, 2 * kHalfRows);
+  Phase phase{{},
+              params.w_scales,
+              params.a,
+              params.a_scales,
+              shape.n,
+              shape.k_blocks(),
+              tiles,
+              tile_step,
+              half_step,
+              Divisor(tiles),
+              Divisor(shape.block_n),
+              Divisor(slots_in_row)};
+  encode_tensor_map(phase.weights, params.w,
+                    {CU_TENSOR_MAP_DATA_TYPE_UINT8, shape.k, shape.n, shape.batches, kBlockK, kHalfRows,
+                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B});
+  return phase;
+}
+
+}  // namespace
+
+void launch_experts(const Params& params, int device, cudaStream_t stream) {
+  static PerDevice<bool> loaded;
+  loaded.get(device, [] {
+    check_cuda(cudaFuncSetAttribute(fused_experts, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    shared_bytes_for(kMaxGroupSlots)),
+               "loading the experts' kernel");
+    return true;
+  });
+  const Slots& slots = params.slots;
+  const int rows = group_slots(slots.tokens);
+  const Arguments args{{phase_of(params.up, kHalfRows, params.up.shape.n / 2, slots.top_k),
+                        phase_of(params.down, 2 * kHalfRows, kHalfRows, 1)},
+                       params.agenda,
+                       stage_bytes(rows),
+                       params.down.out,
+                       params.weight_on_input ? slots.weights : View{},
+                       slots.top_k,
+                       params.activation};
+  const int most_items = most_groups(slots) * (args.phases[kUp].tiles + args.phases[kDown].tiles);
+  launch_prepare(params, stream);
+  launch(fused_experts, {dim3(least(most_items, params.sms)), kThreads, shared_bytes_for(rows)}, stream,
+         args);
+}
+
+}  // namespace fp8blk::sm90::fused_moe

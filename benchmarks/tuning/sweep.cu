@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <iostream>
+#include <map>
 #include <numeric>
 #include <random>
 #include <sstream>
@@ -23,7 +24,7 @@ using namespace fp8blk;
 
 namespace {
 
-constexpr int64_t kWeightPoolBytes = int64_t{1} << 30, kRotatedBytes = 200 << 20, kL2Bytes = 50 << 20;
+constexpr int64_t kWeightPoolBytes = int64_t{1} << 30;
 constexpr int64_t kTokenValues = 1 << 28, kOutValues = 1 << 28, kScaleValues = 1 << 25;
 constexpr int kSamples = 2048;
 
@@ -49,6 +50,18 @@ char* normal_values(int64_t count, float mean, float deviation) {
   CHECK(cudaMalloc(&values, count * sizeof(T)));
   fill_normal<<<4096, 256>>>(values, count, mean, deviation);
   return reinterpret_cast<char*>(values);
+}
+
+// Stands for a server's own kernels, such as attention, which no later kernel overlaps.
+__global__ void ordinary_kernel(float* values) { values[blockIdx.x * blockDim.x + threadIdx.x] += 1; }
+
+// In a server some products follow such a kernel, and some follow one of ours and start early.
+constexpr bool follows_ordinary_kernel(int call) { return call % 3 != 1; }
+
+constexpr int kLaunchNanoseconds = 10000;
+
+__global__ void wait_for(int nanoseconds) {
+  for (int slept = 0; slept < nanoseconds; slept += kLaunchNanoseconds) __nanosleep(kLaunchNanoseconds);
 }
 
 struct Verdict {
@@ -137,19 +150,15 @@ class Bench {
     route(c.shape);
     const GemmShape& s = c.shape;
     const int64_t weight_bytes = int64_t{s.batches} * s.n * s.k;
-    const bool tokens_fill_l2 = s.routing == Routing::kDense && int64_t{s.m} * s.k > kL2Bytes;
-    const int copies = std::min<int64_t>(ceil_div(kRotatedBytes, weight_bytes), tokens_fill_l2 ? 4 : 128);
-    const double rough = 3 + std::max(weight_bytes / 3e6, 2 * mean_rows * weight_bytes / 1.4e9);
-    Trial trial{.line = line, .calls = round_up(std::max(int(400 / rough), 2), copies)};
+    const double rough = 4 + std::max(weight_bytes / 3e6, 2 * mean_rows * weight_bytes / 1.4e9);
+    Trial trial{.line = line,
+                .calls = rough > kGraphMicroseconds ? 2 : round_up(int(kGraphMicroseconds / rough), 3)};
+    // The trials go on through the pool in turn, so that no weight is still in L2 when it comes up again.
+    const int copies =
+        std::min<int64_t>({kWeightPoolBytes / weight_bytes, kMostCopies, 4 * kScaleValues / scale_stride(s)});
+    trial.replay = capture(trial.calls, [&](bool last) { run(c, params(s, ++copy_ % copies), last); });
 
-    cudaGraph_t graph;
-    CHECK(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
-    for (int i = trial.calls; i-- > 0;) run(c, params(s, i % copies), /*last=*/i == 0);
-    CHECK(cudaStreamEndCapture(stream_, &graph));
-    CHECK(cudaGraphInstantiate(&trial.replay, graph));
-    CHECK(cudaGraphDestroy(graph));
-
-    const GemmParams p = params(s, 0);
+    const GemmParams p = params(s, copy_ % copies);
     const int64_t out_rows = int64_t{s.m} * (s.routing == Routing::kMasked ? s.batches : 1);
     CHECK(cudaMemsetAsync(out_, 0xFF, out_rows * s.n * 2, stream_));
     CHECK(cudaMemsetAsync(verdict_, 0, sizeof(Verdict), stream_));
@@ -172,6 +181,7 @@ class Bench {
       std::shuffle(round, round + trials.size(), shuffler_);
     }
     while (events_.size() <= order.size()) CHECK(cudaEventCreate(&events_.emplace_back()));
+    hold_back(8);
     CHECK(cudaEventRecord(events_[0], stream_));
     for (size_t i = 0; i < order.size(); ++i) {
       CHECK(cudaGraphLaunch(trials[order[i]].replay, stream_));
@@ -185,7 +195,8 @@ class Bench {
     for (size_t i = 0; i < trials.size(); ++i) {
       const auto& [line, replay, calls, verdict] = trials[i];
       std::ranges::sort(milliseconds[i]);
-      std::printf("%s : %.3f %.2e %u %u\n", line.c_str(), 1e3 * milliseconds[i][kRounds / 2] / calls,
+      std::printf("%s : %.3f %.2e %u %u\n", line.c_str(),
+                  (1e3 * milliseconds[i][kRounds / 2] - idle_microseconds(calls)) / calls,
                   std::sqrt(verdict.squared_error / verdict.squared_value), verdict.unwritten, verdict.hash);
       CHECK(cudaGraphExecDestroy(replay));
     }
@@ -193,7 +204,45 @@ class Bench {
   }
 
  private:
-  static constexpr int kRounds = 5;
+  static constexpr int kRounds = 3, kGraphMicroseconds = 120, kMostCopies = 1024;
+
+  template <class Call>
+  cudaGraphExec_t capture(int calls, Call call) {
+    cudaGraph_t graph;
+    cudaGraphExec_t replay;
+    CHECK(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
+    for (int i = 0; i < calls; ++i) {
+      if (follows_ordinary_kernel(i))
+        ordinary_kernel<<<32, 128, 0, stream_>>>(reinterpret_cast<float*>(spare_));
+      call(/*last=*/i == calls - 1);
+    }
+    CHECK(cudaStreamEndCapture(stream_, &graph));
+    CHECK(cudaGraphInstantiate(&replay, graph));
+    CHECK(cudaGraphDestroy(graph));
+    return replay;
+  }
+
+  // Keeps the GPU busy while the host queues a race, whose graphs are too short for it to keep ahead.
+  void hold_back(int launches) const { wait_for<<<1, 1, 0, stream_>>>(kLaunchNanoseconds * launches); }
+
+  // What a trial's graph takes without its calls.
+  double idle_microseconds(int calls) {
+    if (idle_.contains(calls)) return idle_[calls];
+    constexpr int kReplays = 20;
+    const cudaGraphExec_t replay = capture(calls, [](bool) {});
+    CHECK(cudaGraphLaunch(replay, stream_));
+    hold_back(8 * kReplays);
+    CHECK(cudaEventRecord(events_[0], stream_));
+    for (int i = 0; i < kReplays; ++i) {
+      CHECK(cudaGraphLaunch(replay, stream_));
+      CHECK(cudaEventRecord(events_[1], stream_));
+    }
+    CHECK(cudaStreamSynchronize(stream_));
+    float milliseconds;
+    CHECK(cudaEventElapsedTime(&milliseconds, events_[0], events_[1]));
+    CHECK(cudaGraphExecDestroy(replay));
+    return idle_[calls] = 1e3 * milliseconds / kReplays;
+  }
 
   // For expert products, m comes in as the mean rows of an expert: each gets from half to one and a half
   // times that.
@@ -207,6 +256,11 @@ class Bench {
     CHECK(cudaMemcpy(rows_, rows.data(), rows.size() * sizeof(int), cudaMemcpyHostToDevice));
   }
 
+  // Bytes from one copy's weight scales to the next one's.
+  static int64_t scale_stride(const GemmShape& s) {
+    return round_up(int64_t{4} * s.batches * ceil_div(s.n, s.block_n) * ceil_div(s.k, s.block_k), 512);
+  }
+
   GemmParams params(const GemmShape& s, int copy) const {
     const int64_t m = s.m, n = s.n, k = s.k, groups = ceil_div(k, s.block_k), padded = round_up(m, 4);
     const int64_t scale_bytes = ceil_div(n, s.block_n) * groups * 4;
@@ -214,8 +268,7 @@ class Bench {
             {codes_, m * k, k, 1, Element::kE4M3},
             {token_scales_, groups * padded * 4, 4, padded * 4, Element::kFloat32},
             {weights_ + copy * s.batches * n * k, n * k, k, 1, Element::kE4M3},
-            {weight_scales_ + copy * round_up(s.batches * scale_bytes, 512), scale_bytes, groups * 4, 4,
-             Element::kFloat32},
+            {weight_scales_ + copy * scale_stride(s), scale_bytes, groups * 4, 4, Element::kFloat32},
             {},
             {out_, m * n * 2, n * 2, 2, Element::kBFloat16},
             {reinterpret_cast<char*>(rows_), 0, 0, 4, Element::kInt32}};
@@ -257,6 +310,9 @@ class Bench {
   char* weight_scales_ = normal_values<float>(kScaleValues, 1e-3, 2e-4);
   char* out_ = normal_values<__nv_bfloat16>(kOutValues, 0, 1);
   char* flags_ = normal_values<float>(kScaleValues, 0, 1);
+  char* spare_ = normal_values<float>(4096, 0, 1);
+  int copy_ = 0;
+  std::map<int, double> idle_;
   int* rows_;
   Verdict* verdict_;
   cudaStream_t stream_;

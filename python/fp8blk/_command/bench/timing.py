@@ -1,6 +1,8 @@
 """The timing method, used by every suite.
 
 - Each entrant's calls are captured in one CUDA graph, long enough that the graph's launch does not count.
+- An ordinary kernel runs before each call, and its own time is taken off. Calls that follow themselves would
+  overlap through programmatic dependent launch, as they cannot behind a server's attention.
 - The calls rotate among copies of the weights, so that memory is measured and not L2.
 - The graph's last result is poisoned, computed again by a replay, and checked before anything is timed.
 - All replays are queued without waiting, so the host never holds the GPU up.
@@ -94,9 +96,12 @@ def race(contest: Contest, graph_microseconds: float = GRAPH_MICROSECONDS) -> li
     with torch.cuda.stream(_capture_stream()):
         outcomes = checked_outcomes(contest, prepare)
         if gpu_is_usable():
-            medians = _median_replays([graph for _, graph in graphs], warm_ups, rounds)
+            without_calls, _ = _capture(lambda index: None, calls, 1)
+            *medians, idle = _median_replays(
+                [graph for _, graph in graphs] + [without_calls], warm_ups, rounds
+            )
             for (outcome, _), microseconds in zip(graphs, medians, strict=True):
-                outcome.value = microseconds / calls
+                outcome.value = (microseconds - idle) / calls
     return outcomes
 
 
@@ -124,13 +129,15 @@ def _median_replays(graphs: list[torch.cuda.CUDAGraph], warm_ups: int, rounds: i
 
 def _capture(call: Callable[[int], Any], calls: int, copies: int) -> tuple[torch.cuda.CUDAGraph, Any]:
     # Not `torch.cuda.graph`, which empties the allocator's cache for each of our thousands of graphs.
-    graph = torch.cuda.CUDAGraph()
+    graph, spare = torch.cuda.CUDAGraph(), _spare_values()
     gc.disable()  # Destroying an old graph would break the capture.
     try:
         graph.capture_begin(pool=_pool_owner().pool())
         try:
             for step in range(calls - 1):
+                spare.neg_()
                 call(step % copies)
+            spare.neg_()
             return graph, call(-1)
         finally:
             graph.capture_end()
@@ -139,6 +146,12 @@ def _capture(call: Callable[[int], Any], calls: int, copies: int) -> tuple[torch
         raise
     finally:
         gc.enable()
+
+
+@cache
+def _spare_values() -> torch.Tensor:
+    """For the ordinary kernel to work on."""
+    return torch.zeros(4096, device="cuda").neg_()
 
 
 @cache

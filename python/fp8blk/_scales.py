@@ -18,6 +18,11 @@ _NAN_BITS = 0x7FC00000
 _MANTISSA_BITS = 23
 
 
+def unpacked_format(scale_format: str) -> str:
+    """The format that gives the same scales as float32."""
+    return "fp32" if scale_format == "fp32" else "pow2"
+
+
 def block_count(size: int, block: int) -> int:
     return 1 if block == -1 else (size + block - 1) // block
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _scales
+from .. import _formats, _scales
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 UNPACKED_SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu, torch.uint8)
@@ -61,6 +61,17 @@ def codes(name: str, tensor: Tensor, quantizer: str) -> None:
     dtype(name, tensor, (torch.float8_e4m3fn,), f"make codes and scales with fp8blk.{quantizer}")
 
 
+def weight_codes(name: str, tensor: Tensor) -> None:
+    remedy = "make codes and scales with fp8blk.quantize_weight, or pass the bytes of an MXFP4 weight"
+    dtype(name, tensor, _formats.DTYPES, remedy)
+
+
+def same_format(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    expected = _formats.format_of(other)
+    remedy = f"{other_name} is {expected.name}, and both weights must have one format"
+    dtype(name, tensor, expected.dtypes, remedy)
+
+
 def bad_shape(name: str, tensor: Tensor, expected: str, remedy: str) -> Refusal:
     return Refusal(f"{name} has shape {show(tensor.shape)}, expected {expected}; {remedy}")
 
@@ -79,6 +90,19 @@ def shape(name: str, tensor: Tensor, expected: Sequence[int], remedy: str, /, **
     if tuple(tensor.shape) != tuple(expected):
         reasons = " with ".join(f"{key} {show(value)}" for key, value in given.items())
         raise bad_shape(name, tensor, f"{show(expected)} for {reasons}", remedy)
+
+
+def weight_shape(name: str, w: Tensor, expected: Sequence[int], remedy: str, /, **given: object) -> None:
+    """`expected` counts codes, of which a byte may hold several."""
+    weight_format = _formats.format_of(w)
+    if (per_byte := weight_format.codes_per_byte) > 1:
+        packing = f"{w.dtype} means {weight_format.name}, which has {per_byte} codes a byte"
+        if expected[-1] % per_byte != 0:
+            rows = f"rows of {show(expected[-1])} codes"
+            raise bad_shape(name, w, rows, f"{packing}, so pad K to a multiple of {per_byte}")
+        expected = (*expected[:-1], expected[-1] // per_byte)
+        remedy = f"{packing}, and {remedy}"
+    shape(name, w, expected, remedy, **given)
 
 
 def epsilon(name: str, value: float) -> None:
@@ -130,13 +154,19 @@ def activation_scales(
 
 
 def weight_scales(name: str, scales: Tensor, codes_name: str, q: Tensor, size: Sequence[int]) -> None:
+    weight_format = _formats.format_of(q)
+    if weight_format.block_size not in (None, tuple(size)):
+        raise Refusal(
+            f"block_size is {show(size)}, expected {weight_format.block_size} for {codes_name} of dtype "
+            f"{q.dtype}, which means {weight_format.name}; pass that, or view FP8 codes as float8_e4m3fn"
+        )
     packed = _is_packed(name, scales)
     remedy = (
         "int32 scales have one row for each weight row, and hold four blocks a word"
         if packed
         else "pass the block_size that the weight was quantized with; a short last block has a scale too"
     )
-    expected = _scales.weight_shape(q.shape, size, packed)
+    expected = _scales.weight_shape(_formats.weight_shape(q), size, packed)
     shape(name, scales, expected, remedy, **{codes_name: q.shape}, block_size=size)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _scales
+from .. import _formats, _scales
 from .._backends import composed
 from .._backends.interface import Kind
 from .._backends.reference import capturable, products
@@ -36,10 +36,10 @@ def product_keywords(block_size: Sequence[int], out_dtype: torch.dtype = torch.b
 def check_operand_weight(
     x_name: str, x: Tensor, name: str, w: Tensor, scales: Tensor, form: str, block_size: Sequence[int]
 ) -> None:
-    expect.codes(name, w, "quantize_weight")
+    expect.weight_codes(name, w)
     expect.dims(name, w, form, remedy="gemm takes one matrix, bmm and the expert ops a stack of them")
     remedy = f"the product is {x_name} @ {name}.T, so pass the weight as nn.Linear holds it"
-    expect.shape(name, w, (*w.shape[:-1], x.shape[-1]), remedy, **{x_name: x.shape})
+    expect.weight_shape(name, w, (*w.shape[:-1], x.shape[-1]), remedy, **{x_name: x.shape})
     expect.block_size(block_size)
     expect.weight_scales(f"{name}_scales", scales, name, w, block_size)
 
@@ -81,7 +81,8 @@ def check_product(
     expect.codes("a", a, "quantize")
     expect.dims("a", a, a_form)
     check_operand_weight("a", a, "w", w, w_scales, w_form, block_size)
-    expect.activation_scales("a_scales", a_scales, "a", a, block_size[1], block_size=block_size)
+    group = _formats.given_group(a_scales, w, block_size)
+    expect.activation_scales("a_scales", a_scales, "a", a, group, block_size=block_size)
     expect.choice("out_dtype", out_dtype, expect.FLOAT_DTYPES)
 
 
@@ -115,12 +116,13 @@ def gemm(
 
     Args:
         a: codes `[M, K]`.
-        a_scales: as from `quantize` with `group_size=bk`.
-        w: codes `[N, K]`.
+        a_scales: as from `quantize` with `group_size=bk`. With an MXFP4 weight, scales that are not packed
+            may also be for groups of 128.
+        w: e4m3 codes `[N, K]`, or MXFP4 as uint8 or `float4_e2m1fn_x2` `[N, K / 2]`.
         w_scales: as from `quantize_weight` with this `block_size`.
         bias: `[N]`, bf16, fp16 or fp32.
         block_size: `(bn, bk)`, where -1 is the whole dimension. The native kernels need a bk of -1 or a
-            multiple of 32.
+            multiple of 32. MXFP4 has (1, 32).
         out_dtype: bf16, fp16 or fp32.
 
     Returns:
@@ -274,6 +276,8 @@ def linear(
     input_scale: Tensor | None = None,
 ) -> Tensor:
     """Quantize `x` in groups of `bk` and multiply: `quantize` and `gemm` in one op.
+
+    With an MXFP4 weight the groups are 128 wide.
 
     Args:
         x: `[..., K]`, bf16, fp16 or fp32. With a 3-D weight it is `[T, G, K]`.

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _scales, _shards
+from .. import _formats, _scales, _shards
 from .._backends.interface import Kind
 from .._backends.reference import quantizers, weight_tools
 from . import expectations as expect
 from .expectations import Refusal
 from .no_gradient import refuse_gradient
-from .quantize import fake_dequantize
 from .registry import define
 from .scales import powers_of_two
 
@@ -20,7 +19,7 @@ _WEIGHT = "Tensor q, Tensor scales, int[] block_size=[128, 128]"
 
 
 def check_quantized_weight(q: Tensor, scales: Tensor, block_size: Sequence[int]) -> None:
-    expect.codes("q", q, "quantize_weight")
+    expect.weight_codes("q", q)
     expect.dims("q", q, "[N, K]", "[E, N, K]")
     expect.block_size(block_size)
     expect.weight_scales("scales", scales, "q", q, block_size)
@@ -33,11 +32,17 @@ def check_quantize_weight(w: Tensor, block_size: Sequence[int], scale_format: st
     expect.choice("scale_format", scale_format, _scales.FORMATS)
 
 
-def fake_quantize_weight(w: Tensor, block_size: Sequence[int], scale_format: str) -> tuple[Tensor, Tensor]:
+def _empty_weight(
+    like: Tensor, shape: Sequence[int], block_size: Sequence[int], scale_format: str
+) -> tuple[Tensor, Tensor]:
     packed = scale_format == "ue8m0"
-    scales_shape = _scales.weight_shape(w.shape, block_size, packed)
-    scales = w.new_empty(scales_shape, dtype=torch.int32 if packed else torch.float32)
-    return w.new_empty(w.shape, dtype=torch.float8_e4m3fn), scales
+    scales_shape = _scales.weight_shape(shape, block_size, packed)
+    scales = like.new_empty(scales_shape, dtype=torch.int32 if packed else torch.float32)
+    return like.new_empty(shape, dtype=torch.float8_e4m3fn), scales
+
+
+def fake_quantize_weight(w: Tensor, block_size: Sequence[int], scale_format: str) -> tuple[Tensor, Tensor]:
+    return _empty_weight(w, w.shape, block_size, scale_format)
 
 
 _QUANTIZE_WEIGHT = (
@@ -71,11 +76,15 @@ def check_dequantize_weight(dtype: torch.dtype, **weight: Any) -> None:
     expect.choice("dtype", dtype, expect.FLOAT_DTYPES)
 
 
+def fake_dequantize_weight(q: Tensor, dtype: torch.dtype, **_: object) -> Tensor:
+    return q.new_empty(_formats.weight_shape(q), dtype=dtype)
+
+
 _dequantize_weight = define(
     f"dequantize_weight({_WEIGHT}, *, ScalarType dtype=bfloat16) -> Tensor",
     Kind.CONVERSION,
     check_dequantize_weight,
-    fake_dequantize,
+    fake_dequantize_weight,
     quantizers.dequantize_weight,
 )
 
@@ -83,7 +92,10 @@ _dequantize_weight = define(
 def dequantize_weight(
     q: Tensor, scales: Tensor, block_size: Sequence[int] = (128, 128), *, dtype: torch.dtype = torch.bfloat16
 ) -> Tensor:
-    """Undo `quantize_weight`: `code * scale` in fp32, rounded once to `dtype` (bf16, fp16 or fp32)."""
+    """Undo `quantize_weight`: `code * scale` in fp32, rounded once to `dtype` (bf16, fp16 or fp32).
+
+    `q` may also be an MXFP4 weight `[..., N, K / 2]`, with `block_size=(1, 32)`.
+    """
     w: Tensor = _dequantize_weight(q, scales, block_size, dtype=dtype)
     return refuse_gradient("dequantize_weight", w, q, scales)
 
@@ -97,7 +109,7 @@ def check_requantize_weight(to: Sequence[int], scale_format: str, **weight: Any)
 def fake_requantize_weight(
     q: Tensor, to: Sequence[int], scale_format: str, **_: object
 ) -> tuple[Tensor, Tensor]:
-    return fake_quantize_weight(q, to, scale_format)
+    return _empty_weight(q, _formats.weight_shape(q), to, scale_format)
 
 
 _requantize_weight = define(
@@ -126,7 +138,7 @@ def requantize_weight(
 
 
 def fake_requantize_weight_ue8m0(q: Tensor, block_size: Sequence[int], **_: object) -> tuple[Tensor, Tensor]:
-    return fake_quantize_weight(q, block_size, "ue8m0")
+    return fake_requantize_weight(q, block_size, "ue8m0")
 
 
 _requantize_weight_ue8m0 = define(
@@ -170,16 +182,23 @@ def check_shard_weight(q: Tensor, dim: int, rank: int, world_size: int, **weight
             f"{expect.show(q.shape)}; shards are equal, so use a world_size of {expect.any_of(divisors)}, "
             f"or pad that dimension to {size + -size % world_size}"
         )
+    weight_format, k = _formats.format_of(q), _formats.weight_shape(q)[-1]
+    splits_k = dim % q.dim() == q.dim() - 1 and world_size > 1
+    if splits_k and weight_format.block_size and k // world_size % weight_format.block_size[1] != 0:
+        raise Refusal(
+            f"world_size is {world_size}, expected one that cuts K = {expect.show(k)} into whole blocks of "
+            f"{weight_format.block_size[1]}; {weight_format.name} has no other blocks, so use fewer shards, "
+            "or make the weight FP8 with requantize_weight"
+        )
 
 
 def fake_shard_weight(
     q: Tensor, scales: Tensor, dim: int, rank: int, world_size: int, block_size: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    shape = _shards.shape(q.shape, dim, world_size)
-    block = _shards.block_size(q.shape, dim, world_size, block_size)
-    return q.new_empty(shape), scales.new_empty(
-        _scales.weight_shape(shape, block, scales.dtype == torch.int32)
-    )
+    shard = q.new_empty(_shards.shape(q.shape, dim, world_size))
+    block = _shards.block_size(_formats.weight_shape(q), dim, world_size, block_size)
+    packed = scales.dtype == torch.int32
+    return shard, scales.new_empty(_scales.weight_shape(_formats.weight_shape(shard), block, packed))
 
 
 _SHARD_WEIGHT = (
@@ -210,7 +229,7 @@ def shard_weight(
     shard, shard_scales = _shard_weight(
         q, scales, dim=dim, rank=rank, world_size=world_size, block_size=block_size
     )
-    return shard, shard_scales, _shards.block_size(q.shape, dim, world_size, block_size)
+    return shard, shard_scales, _shards.block_size(_formats.weight_shape(q), dim, world_size, block_size)
 
 
 def check_to_fnuz(q: Tensor, scales: Tensor) -> None:
@@ -274,7 +293,8 @@ def dequantize_mxfp4(blocks: Tensor, scales: Tensor, *, dtype: torch.dtype = tor
 
 
 def fake_pack_weight_scales(q: Tensor, scales: Tensor, block_size: Sequence[int]) -> Tensor:
-    return scales.new_empty(_scales.weight_shape(q.shape, block_size, packed=True), dtype=torch.int32)
+    shape = _scales.weight_shape(_formats.weight_shape(q), block_size, packed=True)
+    return scales.new_empty(shape, dtype=torch.int32)
 
 
 _pack_weight_scales = define(
@@ -296,7 +316,8 @@ def pack_weight_scales(q: Tensor, scales: Tensor, block_size: Sequence[int] = (1
 
 
 def fake_unpack_weight_scales(q: Tensor, scales: Tensor, block_size: Sequence[int]) -> Tensor:
-    return scales.new_empty(_scales.weight_shape(q.shape, block_size, packed=False), dtype=torch.float32)
+    shape = _scales.weight_shape(_formats.weight_shape(q), block_size, packed=False)
+    return scales.new_empty(shape, dtype=torch.float32)
 
 
 _unpack_weight_scales = define(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ... import _scales
+from ... import _formats, _scales
 from .pieces import as_rows, spans
 from .quantizers import quantize, quantize_static
 
@@ -40,11 +40,15 @@ def gemm(
     out_dtype: torch.dtype,
 ) -> Tensor:
     out = a.new_empty((a.shape[0], w.shape[0]), dtype=out_dtype)
+    k, bk, widen = a.shape[1], block_size[1], _formats.format_of(w).widen
+    group = _formats.given_group(a_scales, w, block_size)
     for rows in spans(a.shape[0], _TILE_M):
-        row_scales = _scales.of_rows(a_scales, rows, a.shape, (1, block_size[1]))
+        row_scales = _scales.of_rows(a_scales, rows, a.shape, (1, group)).repeat_interleave(
+            group // bk, dim=1
+        )
         for columns in spans(w.shape[0], _TILE_N):
-            column_scales = _scales.of_rows(w_scales, columns, w.shape, block_size)
-            total = _tile(a[rows], row_scales, w[columns], column_scales, block_size[1])
+            column_scales = _scales.of_rows(w_scales, columns, (len(w), k), block_size)
+            total = _tile(a[rows], row_scales, widen(w[columns]), column_scales, bk)
             out[rows, columns] = total if bias is None else total + bias[columns].float()
     return out
 
@@ -74,10 +78,11 @@ def linear(
     scale_format: str,
     input_scale: Tensor | None,
 ) -> Tensor:
+    group = _formats.activation_group(w, block_size)
     if input_scale is None:
-        a, a_scales = quantize(as_rows(x), block_size[1], scale_format)
+        a, a_scales = quantize(as_rows(x), group, _scales.unpacked_format(scale_format))
     else:
-        a, a_scales = quantize_static(as_rows(x), block_size[1], input_scale)
+        a, a_scales = quantize_static(as_rows(x), group, input_scale)
     if w.dim() == 3:
         a, a_scales = a.unflatten(0, x.shape[:2]), a_scales.unflatten(0, x.shape[:2])
         return bmm(a, a_scales, w, w_scales, bias, block_size, x.dtype)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import _scales
+from ... import _formats, _scales
 from .pieces import as_rows, matrices, row_pieces
 
 EPS = 1e-10
@@ -55,8 +55,11 @@ def encode(x: Tensor, row_scales: Tensor, group_size: int) -> Tensor:
 
 def decode(codes: Tensor, scales: Tensor, rows: slice, block_size: Sequence[int]) -> Tensor:
     """The float32 values of some rows of a matrix."""
-    row_scales = _scales.of_rows(scales, rows, codes.shape, block_size)
-    return codes[rows].float() * _per_value(row_scales, codes.shape[1], block_size[1])
+    shape = _formats.weight_shape(codes)
+    row_scales = _scales.of_rows(scales, rows, shape, block_size)
+    return _formats.format_of(codes).widen(codes[rows]).float() * _per_value(
+        row_scales, shape[1], block_size[1]
+    )
 
 
 def _quantize_matrix(
@@ -74,7 +77,7 @@ def _quantize_matrix(
 
 
 def _dequantize_matrix(codes: Tensor, scales: Tensor, values: Tensor, block_size: Sequence[int]) -> None:
-    for rows in row_pieces(codes):
+    for rows in row_pieces(values):
         values[rows] = decode(codes, scales, rows, block_size)
 
 
@@ -117,7 +120,7 @@ def quantize_weight(w: Tensor, block_size: Sequence[int], scale_format: str) -> 
 
 
 def dequantize_weight(q: Tensor, scales: Tensor, block_size: Sequence[int], dtype: torch.dtype) -> Tensor:
-    w = q.new_empty(q.shape, dtype=dtype)
+    w = q.new_empty(_formats.weight_shape(q), dtype=dtype)
     for codes, matrix_scales, values in matrices(q, scales, w):
         _dequantize_matrix(codes, matrix_scales, values, block_size)
     return w

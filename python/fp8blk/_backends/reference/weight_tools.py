@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ... import _scales, _shards
+from ... import _formats, _scales, _shards
 from .pieces import leading_pieces, matrices, row_pieces, rows_per_piece, spans
 from .quantizers import EPS, NAN_CODE, block_amax, decode, encode, quantize_weight, scales_for
 
 _NEGATIVE_ZERO = 0x80  # in e4m3fnuz these bits are the only NaN
-_E2M1_OVER_E4M3 = 2.0**6  # the exponents' biases are 1 and 7
 
 
 def _requantize_band(
@@ -45,11 +44,11 @@ def requantize_weight(
     scale_format: str,
 ) -> None:
     if q.numel() == 0:
-        results[1].copy_(quantize_weight(q.float(), to, scale_format)[1])
+        results[1].copy_(quantize_weight(results[0].float(), to, scale_format)[1])
         return
     for old, old_scales, new, new_scales in matrices(q, scales, *results):
         height = _scales.block_width(len(old), to[0])
-        for band in spans(len(old), max(rows_per_piece(old) // height, 1) * height):
+        for band in spans(len(old), max(rows_per_piece(new) // height, 1) * height):
             band_scales = _requantize_band(old, old_scales, block_size, band, new[band], to, scale_format)
             if scale_format == "ue8m0":
                 _copy_scales(new_scales[band], 1, band_scales, new[band].shape, to)
@@ -83,7 +82,7 @@ def _copy_scales(
 
 def pack_weight_scales(packed: Tensor, q: Tensor, scales: Tensor, block_size: Sequence[int]) -> None:
     for out, matrix_scales in matrices(packed, scales):
-        _copy_scales(out, 1, matrix_scales, q.shape[-2:], block_size)
+        _copy_scales(out, 1, matrix_scales, _formats.weight_shape(q)[-2:], block_size)
 
 
 def unpack_weight_scales(unpacked: Tensor, q: Tensor, scales: Tensor, block_size: Sequence[int]) -> None:
@@ -92,7 +91,7 @@ def unpack_weight_scales(unpacked: Tensor, q: Tensor, scales: Tensor, block_size
         return
     height = _scales.block_width(q.shape[-2], block_size[0])
     for out, matrix_scales in matrices(unpacked, scales):
-        _copy_scales(out, height, matrix_scales, q.shape[-2:], block_size)
+        _copy_scales(out, height, matrix_scales, _formats.weight_shape(q)[-2:], block_size)
 
 
 def shard_weight(
@@ -106,18 +105,19 @@ def shard_weight(
 ) -> None:
     shard, shard_scales = results
     starts = [0] * q.dim()
-    starts[dim] = rank * shard.shape[dim]
-    shard.copy_(q.narrow(dim, starts[dim], shard.shape[dim]))
+    starts[dim] = rank * _formats.weight_shape(shard)[dim]
+    shape = _formats.weight_shape(q)
+    shard.view(torch.uint8).copy_(q.view(torch.uint8).narrow(dim, rank * shard.shape[dim], shard.shape[dim]))
     if q.dim() == 3:
         scales = scales.narrow(0, starts[0], len(shard))
 
-    bn, bk = _shards.block_size(q.shape, dim, world_size, block_size)
-    n, k = shard.shape[-2:]
+    bn, bk = _shards.block_size(shape, dim, world_size, block_size)
+    n, k = _formats.weight_shape(shard)[-2:]
     row_step = 1 if scales.dtype == torch.int32 else _scales.block_width(n, bn)
     first_columns = starts[-1] + torch.arange(_scales.block_count(k, bk), device=q.device) * bk
-    groups = first_columns // _scales.block_width(q.shape[-1], block_size[1])
+    groups = first_columns // _scales.block_width(shape[-1], block_size[1])
     for out, matrix_scales in matrices(shard_scales, scales):
-        _copy_scales(out, row_step, matrix_scales, q.shape[-2:], block_size, starts[-2], groups)
+        _copy_scales(out, row_step, matrix_scales, shape[-2:], block_size, starts[-2], groups)
 
 
 def to_fnuz(results: tuple[Tensor, Tensor], q: Tensor, scales: Tensor) -> None:
@@ -134,8 +134,6 @@ def to_fnuz(results: tuple[Tensor, Tensor], q: Tensor, scales: Tensor) -> None:
 
 def dequantize_mxfp4(result: Tensor, blocks: Tensor, scales: Tensor, **_: object) -> None:
     for out, pairs, row_scales in leading_pieces(result, blocks, scales, whole_dims=1):
-        halves = torch.stack([pairs, pairs >> 4], dim=-1).flatten(-2)
-        # An E2M1 value's bits, moved to their places in e4m3, give a fixed fraction of it, subnormals too.
-        values = ((halves & 0b1000) << 4 | (halves & 0b0111) << 2).view(torch.float8_e4m3fn).float()
-        values.mul_(_E2M1_OVER_E4M3).mul_(_scales.to_float(row_scales, blocks.shape[-2]).unsqueeze(-1))
+        values = _formats.MXFP4.widen(pairs).float()
+        values.mul_(_scales.to_float(row_scales, blocks.shape[-2]).unsqueeze(-1))
         out.copy_(values.flatten(-2))

@@ -47,6 +47,15 @@ def upconvert(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def widen_e2m1(pairs: tl.tensor) -> tl.tensor:
+    """Rows of MXFP4's bytes as e4m3 codes of the same values, held as int8."""
+    halves = tl.interleave(pairs, pairs >> 4).to(tl.int32)
+    magnitudes = halves & 0b0111
+    codes = tl.where(magnitudes < 2, magnitudes * 0x30, magnitudes * 4 + 0x30)
+    return (codes | (halves & 0b1000) << 4).to(tl.int8)
+
+
+@triton.jit
 def halve_to_fnuz(codes: tl.tensor) -> tl.tensor:
     """Codes held as int8, as the e4m3fnuz bytes of half the value. That type's NaN is where -0 was."""
     magnitudes = codes & 0x7F

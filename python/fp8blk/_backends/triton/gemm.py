@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..._formats import MXFP4, format_of, given_group, weight_shape
 from ..._scales import block_count, block_width
 from ..interface import Options
 from .gemm_kernel import multiply_tiles, sum_splits
@@ -66,18 +67,24 @@ def multiply(
         a_rows: for each row of `out`, the row of `a` that it comes from.
     """
     target = target_of(w.device)
-    (weights, n, k), m = w.shape, out.shape[1]
+    (weights, n, k), m = weight_shape(w), out.shape[1]
+    packed = format_of(w) is MXFP4
+    blocks_a_group = 1 if a_scales is None else given_group(a_scales, w, block_size) // block_size[1]
     bn, bk = block_width(n, block_size[0]), block_width(k, block_size[1])
     step = _LONGEST_STEP if bk == k else math.gcd(bk, _LONGEST_STEP)
     step = min(step, 2 * _LONGEST_STEP // a.itemsize)
     operands = _VALUE_TYPES[a.dtype] if a_scales is None else _CODE_TYPES["" if upconverts else target.fp8]
     usual_m = m if expected_m is None else min(expected_m, m)
     routed, gathers = routes is not None, a_rows is not None
-    problem = Problem(weights, usual_m, n, k, step, a.itemsize, not operands.is_fp8(), routed, gathers)
+    problem = Problem(
+        weights, usual_m, n, k, step, a.itemsize, not operands.is_fp8(), routed, gathers, packed
+    )
     plan = choose_plan(problem, options, target)
 
     if operands != tl.float8e4nv:
         a, w = a if a_scales is None else a.view(torch.int8), w.view(torch.int8)
+    if packed:
+        w = w.view(torch.uint8)
     a, w = _aligned(a), _aligned(w)
     bias = None if bias is None else bias.contiguous()
     # Packed scales have a row for each row of the weight.
@@ -105,7 +112,7 @@ def multiply(
         weights,
         m,
         n,
-        w.shape[2],
+        a.shape[2] if packed else w.shape[2],
         bn,
         block_count(bk, step),
         *a.stride()[:2],
@@ -130,6 +137,7 @@ def multiply(
         W_BY_TMA=plan.w_by_tma,
         WHOLE_STEPS=k % step == 0,
         STEP_IS_GROUP=bk <= step,
+        BLOCKS_A_GROUP=blocks_a_group,
         ONE_W_SCALE=bn == n or bn % plan.columns == 0,
         num_warps=plan.warps,
         num_stages=plan.stages,

@@ -8,7 +8,7 @@ each split writes its own fp32 matrix and `sum_splits` adds them in order, so no
 import triton
 import triton.language as tl
 
-from .codes import halve_to_fnuz, upconvert
+from .codes import halve_to_fnuz, upconvert, widen_e2m1
 from .portable import dot, loop, store_rounded, to_float, wait_for_inputs
 from .scales import load_scales
 from .schedule import count_row_tiles, find_rows, order_tiles
@@ -30,17 +30,23 @@ def _load_step(
     if TMA:
         return source.load([matrix, first_row, start]).reshape(live.shape[0], STEP)
     else:
-        along = tl.arange(0, STEP)[None, :]
+        PACKING: tl.constexpr = 2 if source.dtype.element_ty == tl.uint8 else 1  # uint8 is MXFP4
+        along = tl.arange(0, STEP // PACKING)[None, :]
         mask = live[:, None]
         if not WHOLE_STEPS:
-            mask &= along < k - start
-        return tl.load(source + row_offsets[:, None] + along + start, mask, other=0.0)
+            mask &= along < (k - start) // PACKING
+        tile = tl.load(source + row_offsets[:, None] + along + start // PACKING, mask, other=0.0)
+        if PACKING == 2:
+            tile = widen_e2m1(tile)
+        return tile
 
 
 @triton.jit
 def _as_operand(tile: tl.tensor, OPERANDS: tl.constexpr) -> tl.tensor:
     if tile.dtype != tl.int8:
         return tile
+    elif OPERANDS.is_fp8e4nv():
+        return tile.to(OPERANDS, bitcast=True)
     elif OPERANDS.is_fp8e4b8():
         return halve_to_fnuz(tile).to(OPERANDS, bitcast=True)
     else:
@@ -113,6 +119,7 @@ def multiply_tiles(
     W_BY_TMA: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
     STEP_IS_GROUP: tl.constexpr,
+    BLOCKS_A_GROUP: tl.constexpr,
     ONE_W_SCALE: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
@@ -168,7 +175,7 @@ def multiply_tiles(
                 if a_scales is not None:
                     a_scale_rows = a_scales + matrix * a_scales_matrix_stride
                     a_scale_rows += sources[part] * a_scales_row_stride
-                    a_scale = load_scales(a_scale_rows, group, a_scales_group_stride)
+                    a_scale = load_scales(a_scale_rows, group // BLOCKS_A_GROUP, a_scales_group_stride)
                     scale *= tl.expand_dims(a_scale, 1 - ROW_AXIS)
                 if OPERANDS.is_fp8e4b8():
                     scale *= 4.0  # Both operands were halved.

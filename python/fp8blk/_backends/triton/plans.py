@@ -46,6 +46,8 @@ class Problem:
     upconverts: bool
     routed: bool
     gathers: bool
+    packed: bool = False
+    """Whether a byte of the weight holds two codes."""
 
 
 def _tile(problem: Problem, batch_invariant: bool, target: Target) -> Plan:
@@ -58,7 +60,7 @@ def _tile(problem: Problem, batch_invariant: bool, target: Target) -> Plan:
         return Plan(128, 128, warps=8, stages=3) if is_large else Plan(64, 64, warps=4, stages=3)
     if m <= 32:
         return Plan(32, 64, warps=4, stages=4, swap_ab=True)
-    tma = target.capability == 90 and problem.n * problem.k >= _LEAST_TMA_BYTES
+    tma = target.capability == 90 and problem.n * problem.k >= _LEAST_TMA_BYTES and not problem.packed
     if m <= 512:
         return Plan(64, 128, warps=4, stages=4, w_by_tma=tma)
     if tma and 512 * problem.k >= _LEAST_TMA_BYTES and not problem.gathers:

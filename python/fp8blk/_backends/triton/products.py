@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._formats import activation_group
 from ..._ops.gemm import fake_product
-from ..._scales import block_count
+from ..._scales import block_count, unpacked_format
 from .gemm import multiply
 from .quantizers import quantize, quantize_static
 
@@ -43,10 +44,11 @@ def linear(
     **rest: Any,
 ) -> Tensor:
     a, a_scales = x if w.dim() == 3 else x.reshape(-1, x.shape[-1]), None
+    group = activation_group(w, block_size)
     if not upconverts and input_scale is None:
-        a, a_scales = quantize(a, block_size[1], "fp32" if scale_format == "fp32" else "pow2")
+        a, a_scales = quantize(a, group, unpacked_format(scale_format))
     elif not upconverts and input_scale is not None:
-        a, a_scales = quantize_static(a, block_size[1], input_scale)
+        a, a_scales = quantize_static(a, group, input_scale)
     product = bmm if w.dim() == 3 else gemm
     out = product(a, a_scales, w, out_dtype=x.dtype, block_size=block_size, upconverts=upconverts, **rest)
     return out.view(*x.shape[:-1], w.shape[-2])

@@ -10,7 +10,11 @@ std::array<Tensor, 2> gemm_silu_mul_quantize(Call& call, const Tensor& a, const 
                                              const Tensor& w, const Tensor& w_scales,
                                              const std::optional<Tensor>& bias, BlockSize block,
                                              DType product_dtype, std::string_view format_name,
-                                             std::string_view layout, Options options) {
+                                             std::string_view layout, std::string_view activation,
+                                             std::optional<double> swiglu_limit, double swiglu_alpha,
+                                             double swiglu_beta, Options options) {
+  if (activation != "silu" || swiglu_limit || swiglu_alpha != 1 || swiglu_beta != 0)
+    throw Unsupported("the native kernels lack this activation; use backend='auto'");
   require(a.dim() == 2 && w.dim() == 2 && a.dtype().is(Element::kE4M3) && product_dtype.is_float());
   require_weight(w, w_scales, a, block);
   require_activation_scales(a_scales, a, block.columns);

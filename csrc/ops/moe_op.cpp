@@ -92,8 +92,14 @@ void run_fused_experts(Call& call, const Layer& layer, GemmParams& up, GemmParam
 
 Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_scales, const Tensor& w2,
            const Tensor& w2_scales, const Tensor& topk_ids, const Tensor& topk_weights, BlockSize block,
-           std::string_view activation, double routed_scaling_factor, bool weight_on_input, bool combine,
+           std::string_view activation, double routed_scaling_factor, bool weight_on_input,
+           const std::optional<Tensor>& w13_bias, const std::optional<Tensor>& w2_bias,
+           std::optional<double> swiglu_limit, double swiglu_alpha, double swiglu_beta,
+           std::string_view scale_format, const std::optional<Tensor>& expert_map, bool combine,
            Options options) {
+  if ((activation != "silu" && activation != "gelu") || expert_map || w13_bias || w2_bias ||
+      scale_format != "fp32" || swiglu_limit || swiglu_alpha != 1 || swiglu_beta != 0)
+    throw Unsupported("the native kernels lack this activation; use backend='auto'");
   require(x.dtype().is_float() && x.dim() == 2 && w13.dim() == 3);
   require_weight(w13, w13_scales, x, block);
   require(w13.size(1) % 2 == 0 && w2.dtype().is(Element::kE4M3));
@@ -102,7 +108,6 @@ Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_sca
   require(topk_ids.dtype().is(Element::kInt32) || topk_ids.dtype().is(Element::kInt64));
   require(topk_ids.dim() == 2 && topk_ids.size(0) == x.size(0) && topk_weights.dtype().is_float());
   require_shape(topk_weights, topk_ids.sizes());
-  require(activation == "silu" || activation == "gelu");
   require_strip_group(block.columns, "block_size[1]");
   if (w13.size(0) > kMaxExperts) {
     throw Unsupported("w13 has " + std::to_string(w13.size(0)) + " experts, expected at most " +
@@ -144,8 +149,35 @@ Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_sca
   return out;
 }
 
+using Optional = const std::optional<Tensor>&;
+using Given = const Tensor&;
+using Name = std::string_view;
+
+[[noreturn]] void leave_to_python() { throw Unsupported("it has no native kernel; use backend='auto'"); }
+
+void _moe_into(Call&, Given, Given, Given, Given, Given, Given, Given, Given, BlockSize, Name, double, bool,
+               Optional, Optional, std::optional<double>, double, double, Name, Optional, bool, Options) {
+  leave_to_python();
+}
+
+std::array<Tensor, 2> route(Call&, Given, int64_t, Name, bool, Optional, std::optional<int64_t>,
+                            std::optional<int64_t>, Optional) {
+  leave_to_python();
+}
+
+Tensor routed_moe(Call&, Given, Given, Given, Given, Given, Given, int64_t, Optional, bool, Name, bool,
+                  Optional, std::optional<int64_t>, std::optional<int64_t>, Optional, BlockSize, Name, double,
+                  bool, Optional, Optional, std::optional<double>, double, double, Name, Optional, Options) {
+  leave_to_python();
+}
+
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fp8blk, CUDA, library) { FP8BLK_IMPLEMENT(library, moe); }
+STABLE_TORCH_LIBRARY_IMPL(fp8blk, CUDA, library) {
+  FP8BLK_IMPLEMENT(library, moe);
+  FP8BLK_IMPLEMENT(library, _moe_into);
+  FP8BLK_IMPLEMENT(library, route);
+  FP8BLK_IMPLEMENT(library, routed_moe);
+}
 
 }  // namespace fp8blk::ops

@@ -37,7 +37,11 @@ std::array<Tensor, 2> quantize_weight(Call& call, const Tensor& w, BlockSize blo
 
 std::array<Tensor, 2> silu_mul_quantize(Call& call, const Tensor& x, BlockSide group,
                                         const std::optional<Tensor>& masked_m, string_view format,
-                                        string_view layout, double eps) {
+                                        string_view layout, double eps, string_view activation,
+                                        std::optional<double> swiglu_limit, double swiglu_alpha,
+                                        double swiglu_beta) {
+  if (activation != "silu" || swiglu_limit || swiglu_alpha != 1 || swiglu_beta != 0)
+    throw Unsupported("the native kernels lack this activation; use backend='auto'");
   if (masked_m) {
     require(x.dim() == 3);
     require_per_expert(*masked_m, x);

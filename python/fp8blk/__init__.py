@@ -8,6 +8,8 @@ from ._models.convert import convert, from_pretrained
 from ._ops.gemm import bmm, gemm, gemm_silu_mul_quantize, grouped_gemm, linear, masked_gemm
 from ._ops.moe import moe
 from ._ops.quantize import dequantize, quantize, rms_norm_quantize, silu_mul_quantize
+from ._ops.route import route
+from ._ops.routed_moe import routed_moe
 from ._ops.scales import pack_ue8m0, swizzle_scales, tma_layout, unpack_ue8m0, unswizzle_scales
 from ._ops.weights import (
     dequantize_mxfp4,
@@ -47,6 +49,8 @@ __all__ = [
     "requantize_weight",
     "requantize_weight_ue8m0",
     "rms_norm_quantize",
+    "route",
+    "routed_moe",
     "shard_weight",
     "silu_mul_quantize",
     "swizzle_scales",

@@ -1,14 +1,17 @@
 """The larger products, for a backend that has only `gemm` or `grouped_gemm`. None waits for the GPU."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .reference.fused_quantizers import glu
+from .._activation import Activation
+from .reference.fused_quantizers import activate
 from .reference.pieces import as_rows
 from .reference.quantizers import quantize_static
+from .reference.routing import local_ids
 
 Product = Callable[..., Tensor]
 
@@ -29,7 +32,14 @@ def sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
 
 @torch.no_grad()
 def gemm_silu_mul_quantize(
-    product_dtype: torch.dtype, scale_format: str, scale_layout: str, **operands: Any
+    product_dtype: torch.dtype,
+    scale_format: str,
+    scale_layout: str,
+    activation: str,
+    swiglu_limit: float | None,
+    swiglu_alpha: float,
+    swiglu_beta: float,
+    **operands: Any,
 ) -> tuple[Tensor, Tensor]:
     """Each step goes to the backend that it would have had as a call of its own."""
     ops = torch.ops.fp8blk
@@ -38,6 +48,10 @@ def gemm_silu_mul_quantize(
         operands["block_size"][1],
         scale_format=scale_format,
         scale_layout=scale_layout,
+        activation=activation,
+        swiglu_limit=swiglu_limit,
+        swiglu_alpha=swiglu_alpha,
+        swiglu_beta=swiglu_beta,
     )
     return results
 
@@ -75,7 +89,7 @@ def linear(
 
 def moe(
     grouped_gemm: Product,
-    quantize: Callable[[Tensor, int], tuple[Tensor, Tensor]],
+    quantize: Callable[..., tuple[Tensor, Tensor]],
     x: Tensor,
     w13: Tensor,
     w13_scales: Tensor,
@@ -87,18 +101,62 @@ def moe(
     activation: str,
     routed_scaling_factor: float,
     apply_router_weight_on_input: bool,
+    w13_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    swiglu_limit: float | None,
+    swiglu_alpha: float,
+    swiglu_beta: float,
+    scale_format: str,
+    expert_map: Tensor | None,
     combine: bool,
     **rest: Any,
 ) -> Tensor:
+    topk_ids = local_ids(topk_ids, expert_map)
     live, order, offsets = sort_by_expert(topk_ids.flatten(), len(w13))
     tokens, weights = order // topk_ids.shape[1], topk_weights.flatten()[order, None].float()
     rest |= {"block_size": block_size, "out_dtype": x.dtype}
-    a, a_scales = (take_rows(part, tokens) for part in quantize(x, block_size[1]))
+    experts = topk_ids.flatten()[order].long().clamp(0, len(w13) - 1)
+    unpacked_format = "fp32" if scale_format == "fp32" else "pow2"
+    quantized = partial(quantize, group_size=block_size[1], scale_format=unpacked_format)
+    a, a_scales = (take_rows(part, tokens) for part in quantized(x))
     h = grouped_gemm(a, a_scales, w13, w13_scales, offsets, **rest).float()
     if apply_router_weight_on_input:
         h, weights = h * weights, torch.ones_like(weights)
-    y = grouped_gemm(*quantize(glu(h, activation), block_size[1]), w2, w2_scales, offsets, **rest)
-    slots = torch.empty_like(y, dtype=torch.float32)
-    slots[order] = y.float() * (weights * routed_scaling_factor)
+    if w13_bias is not None:
+        h = h + w13_bias[experts].float()
+    h = activate(h, Activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta))
+    y = grouped_gemm(*quantized(h), w2, w2_scales, offsets, **rest).float()
+    if w2_bias is not None:
+        y = y + w2_bias[experts].float()
+    slots = torch.empty_like(y)
+    slots[order] = y * (weights * routed_scaling_factor)
     slots = slots.masked_fill_(~live[:, None], 0).unflatten(0, topk_ids.shape)
     return (sum(slots.unbind(1), slots.new_zeros(x.shape)) if combine else slots).to(x.dtype)
+
+
+@torch.no_grad()
+def moe_into(out: Tensor, **operands: Any) -> None:
+    out.copy_(torch.ops.fp8blk.moe.default(**operands))
+
+
+@torch.no_grad()
+def routed_moe(
+    x: Tensor,
+    router: Tensor,
+    router_bias: Tensor | None,
+    fp32_logits: bool,
+    **rest: Any,
+) -> Tensor:
+    # In float64 the order of a sum, which varies with the number of tokens, does not show.
+    logits = x.double() @ router.double().T
+    if router_bias is not None:
+        logits += router_bias
+    choice = {
+        key: rest.pop(key)
+        for key in ("top_k", "scoring", "renormalize", "bias", "groups", "top_groups", "is_padding")
+    }
+    ids, weights = torch.ops.fp8blk.route.default(
+        logits.to(torch.float32 if fp32_logits else x.dtype), **choice
+    )
+    out: Tensor = torch.ops.fp8blk.moe.default(x, topk_ids=ids, topk_weights=weights, **rest)
+    return out

@@ -8,11 +8,19 @@ import torch
 from torch import Tensor
 
 from .. import _formats, _scales
+from .._activation import inputs_of
 from .._backends import composed
 from .._backends.interface import Kind
 from .._backends.reference import capturable, products
 from .._config import AMBIENT, state
 from . import expectations as expect
+from .activation import (
+    ACTIVATION_KEYWORDS,
+    DEFAULT_ALPHA,
+    DEFAULT_BETA,
+    activation_keywords,
+    check_activation,
+)
 from .expectations import Refusal
 from .no_gradient import refuse_gradient
 from .quantize import DEFAULT_EPS, empty_quantized, quantizer_keywords
@@ -133,26 +141,42 @@ def gemm(
 
 
 def check_gemm_silu_mul_quantize(
-    w: Tensor, product_dtype: torch.dtype, scale_format: str, scale_layout: str, **operands: Any
+    w: Tensor,
+    product_dtype: torch.dtype,
+    scale_format: str,
+    scale_layout: str,
+    activation: str,
+    swiglu_limit: float | None,
+    swiglu_alpha: float,
+    swiglu_beta: float,
+    **operands: Any,
 ) -> None:
     expect.choice("product_dtype", product_dtype, expect.FLOAT_DTYPES)
     check_gemm(w, out_dtype=product_dtype, **operands)
-    if w.shape[0] % 2 != 0:
+    check_activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta)
+    if w.shape[0] % inputs_of(activation) != 0:
         raise expect.bad_shape("w", w, "an even number of rows", "pass the rows of gate and then those of up")
     expect.choice("scale_format", scale_format, _scales.FORMATS)
     expect.choice("scale_layout", scale_layout, _scales.LAYOUTS)
 
 
 def fake_gemm_silu_mul_quantize(
-    a: Tensor, w: Tensor, block_size: Sequence[int], scale_format: str, scale_layout: str, **_: object
+    a: Tensor,
+    w: Tensor,
+    block_size: Sequence[int],
+    scale_format: str,
+    scale_layout: str,
+    activation: str,
+    **_: object,
 ) -> tuple[Tensor, Tensor]:
-    return empty_quantized(a, (a.shape[0], w.shape[0] // 2), block_size[1], scale_format, scale_layout)
+    shape = (a.shape[0], w.shape[0] // inputs_of(activation))
+    return empty_quantized(a, shape, block_size[1], scale_format, scale_layout)
 
 
 _gemm_silu_mul_quantize = define(
     f"gemm_silu_mul_quantize({OPERANDS}, Tensor? bias=None, *, int[] block_size=[128, 128],"
-    ' ScalarType product_dtype=bfloat16, str scale_format="fp32", str scale_layout="tma", int options=-1)'
-    " -> (Tensor, Tensor)",
+    ' ScalarType product_dtype=bfloat16, str scale_format="fp32", str scale_layout="tma",'
+    f" {ACTIVATION_KEYWORDS}, int options=-1) -> (Tensor, Tensor)",
     Kind.COMPOSITE,
     check_gemm_silu_mul_quantize,
     fake_gemm_silu_mul_quantize,
@@ -171,6 +195,10 @@ def gemm_silu_mul_quantize(
     product_dtype: torch.dtype = torch.bfloat16,
     scale_format: str = "fp32",
     scale_layout: str = "tma",
+    activation: str = "silu",
+    swiglu_limit: float | None = None,
+    swiglu_alpha: float = DEFAULT_ALPHA,
+    swiglu_beta: float = DEFAULT_BETA,
 ) -> tuple[Tensor, Tensor]:
     """The bits of `gemm` and then `silu_mul_quantize`. With many rows the product never reaches memory.
 
@@ -178,11 +206,13 @@ def gemm_silu_mul_quantize(
         w: codes `[2I, K]`, the rows of gate and then those of up.
         block_size: as for `gemm`. The result's groups are `bk` wide too.
         product_dtype: what gate and up are rounded to, as by `gemm`'s `out_dtype`.
+        activation, swiglu_limit, swiglu_alpha, swiglu_beta: as for `silu_mul_quantize`.
 
     Returns:
         Codes `[M, I]` and their scales, stored as `scale_format` and `scale_layout` tell `quantize` to.
     """
     keywords = product_keywords(block_size) | quantizer_keywords(scale_format, scale_layout, DEFAULT_EPS)
+    keywords |= activation_keywords(activation, swiglu_limit, swiglu_alpha, swiglu_beta)
     if product_dtype is not torch.bfloat16:
         keywords["product_dtype"] = product_dtype
     results: tuple[Tensor, Tensor] = _gemm_silu_mul_quantize(a, a_scales, w, w_scales, bias, **keywords)

@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 
 from .. import _scales
+from .._activation import inputs_of
 from .._backends.interface import Kind
 from .._backends.reference import fused_quantizers, quantizers
 from . import expectations as expect
+from .activation import (
+    ACTIVATION_KEYWORDS,
+    DEFAULT_ALPHA,
+    DEFAULT_BETA,
+    activation_keywords,
+    check_activation,
+)
 from .no_gradient import refuse_gradient
 from .registry import Default, define
 
@@ -112,9 +120,18 @@ def dequantize(
     return refuse_gradient("dequantize", x, q, scales)
 
 
-def check_silu_mul_quantize(x: Tensor, masked_m: Tensor | None, **as_quantize: Any) -> None:
+def check_silu_mul_quantize(
+    x: Tensor,
+    masked_m: Tensor | None,
+    activation: str,
+    swiglu_limit: float | None,
+    swiglu_alpha: float,
+    swiglu_beta: float,
+    **as_quantize: Any,
+) -> None:
     check_quantize(x, **as_quantize)
-    if x.shape[-1] % 2 != 0:
+    check_activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta)
+    if x.shape[-1] % inputs_of(activation) != 0:
         raise expect.bad_shape("x", x, "an even last dimension", "pass gate and up side by side, gate first")
     if masked_m is not None:
         expect.dims("x", x, "[E, M, 2I]", remedy="masked_m counts the live rows of each expert's matrix")
@@ -122,14 +139,15 @@ def check_silu_mul_quantize(x: Tensor, masked_m: Tensor | None, **as_quantize: A
 
 
 def fake_silu_mul_quantize(
-    x: Tensor, group_size: int, scale_format: str, scale_layout: str, **_: object
+    x: Tensor, group_size: int, scale_format: str, scale_layout: str, activation: str, **_: object
 ) -> tuple[Tensor, Tensor]:
-    return empty_quantized(x, (*x.shape[:-1], x.shape[-1] // 2), group_size, scale_format, scale_layout)
+    shape = (*x.shape[:-1], x.shape[-1] // inputs_of(activation))
+    return empty_quantized(x, shape, group_size, scale_format, scale_layout)
 
 
 _silu_mul_quantize = define(
-    f"silu_mul_quantize(Tensor x, int group_size=128, *, Tensor? masked_m=None, {_SCALE_KEYWORDS})"
-    " -> (Tensor, Tensor)",
+    f"silu_mul_quantize(Tensor x, int group_size=128, *, Tensor? masked_m=None, {_SCALE_KEYWORDS},"
+    f" {ACTIVATION_KEYWORDS}) -> (Tensor, Tensor)",
     Kind.QUANTIZER,
     check_silu_mul_quantize,
     fake_silu_mul_quantize,
@@ -146,6 +164,10 @@ def silu_mul_quantize(
     scale_format: str = "fp32",
     scale_layout: str = "tma",
     eps: float = DEFAULT_EPS,
+    activation: str = "silu",
+    swiglu_limit: float | None = None,
+    swiglu_alpha: float = DEFAULT_ALPHA,
+    swiglu_beta: float = DEFAULT_BETA,
 ) -> tuple[Tensor, Tensor]:
     """Quantize SwiGLU, `silu(gate) * up`, computed in fp32. The other arguments are those of `quantize`.
 
@@ -153,11 +175,14 @@ def silu_mul_quantize(
         x: `[..., 2I]`, with gate in the first half of each row and up in the second.
         masked_m: int32 `[E]`, the live rows of each matrix of an x `[E, M, 2I]`. The other rows may hold
             anything, and their results are unspecified.
+        activation, swiglu_limit, swiglu_alpha, swiglu_beta: another activation, as for `moe`. With
+            "relu2", which has no gate, x is `[..., I]`.
 
     Returns:
         Codes `[..., I]` and their scales.
     """
     keywords = quantizer_keywords(scale_format, scale_layout, eps)
+    keywords |= activation_keywords(activation, swiglu_limit, swiglu_alpha, swiglu_beta)
     if masked_m is not None:
         keywords["masked_m"] = masked_m
     results: tuple[Tensor, Tensor] = _silu_mul_quantize(x, group_size, **keywords)

@@ -6,9 +6,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .fused_quantizers import glu
+from ..._activation import Activation
+from .fused_quantizers import activate
 from .products import gemm, linear
 from .quantizers import quantize
+from .routing import local_ids
 
 
 def grouped_gemm(
@@ -55,18 +57,31 @@ def moe(
     activation: str,
     routed_scaling_factor: float,
     apply_router_weight_on_input: bool,
+    w13_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    swiglu_limit: float | None,
+    swiglu_alpha: float,
+    swiglu_beta: float,
+    scale_format: str,
+    expert_map: Tensor | None,
     combine: bool,
 ) -> Tensor:
+    topk_ids = local_ids(topk_ids, expert_map)
+    function = Activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta)
     outputs = x.new_zeros((*topk_ids.shape, x.shape[1]), dtype=torch.float32)
     for e in topk_ids[(topk_ids >= 0) & (topk_ids < w13.shape[0])].unique().tolist():
         tokens, slots = torch.where(topk_ids == e)
         weights = topk_weights[tokens, slots, None].float()
-        h = linear(x[tokens], w13[e], w13_scales[e], None, block_size, "fp32", None).float()
+        h = linear(x[tokens], w13[e], w13_scales[e], None, block_size, scale_format, None).float()
         if apply_router_weight_on_input:
             h, weights = h * weights, torch.ones_like(weights)
-        a, a_scales = quantize(glu(h, activation), block_size[1])
-        y = gemm(a, a_scales, w2[e], w2_scales[e], None, block_size, x.dtype)
-        outputs[tokens, slots] = y.float() * (weights * routed_scaling_factor)
+        if w13_bias is not None:
+            h = h + w13_bias[e].float()
+        a, a_scales = quantize(activate(h, function), block_size[1], scale_format)
+        y = gemm(a, a_scales, w2[e], w2_scales[e], None, block_size, x.dtype).float()
+        if w2_bias is not None:
+            y = y + w2_bias[e].float()
+        outputs[tokens, slots] = y * (weights * routed_scaling_factor)
     if combine:
         outputs = sum(outputs.unbind(1), outputs.new_zeros(x.shape))
     return outputs.to(x.dtype)

@@ -2,22 +2,36 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ... import _scales
+from ..._activation import Activation, inputs_of
 from .pieces import as_rows, row_pieces
 from .quantizers import quantize
 
 
-def glu(x: Tensor, activation: str) -> Tensor:
-    """SwiGLU or GeGLU: `activation(gate) * up` in fp32, for x `[..., gate | up]`."""
+def _clamped(x: Tensor, least: float, most: float) -> Tensor:
+    """An infinity is a fault upstream, and the clamp must not hide it."""
+    return torch.where(x.isinf(), x, x.clamp(least, most))
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    """The activation of x `[..., gate | up]`, or of `[..., up]` if it has no gate, in fp32."""
+    name, limit, alpha, beta = activation
+    if name == "relu2":
+        return _clamped(x.float(), 0, math.inf).square()
     gate, up = x.float().tensor_split(2, dim=-1)
     # Spelled out because F.silu and F.gelu round a tensor's last few values differently from the rest.
-    if activation == "silu":
-        return gate / (1 + torch.exp(-gate)) * up
-    return 0.5 * gate * (1 + torch.erf(gate * math.sqrt(0.5))) * up
+    if name == "gelu":
+        return 0.5 * gate * (1 + torch.erf(gate * math.sqrt(0.5))) * up
+    if name == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
+        return gate / (1 + torch.exp(-math.sqrt(8 / math.pi) * (gate + 0.044715 * gate * gate * gate))) * up
+    if limit is not None and limit <= torch.finfo(torch.float32).max:
+        gate, up = _clamped(gate, -math.inf, limit), _clamped(up, -limit, limit)
+    return gate / (1 + torch.exp(-alpha * gate)) * (up + beta if beta else up)
 
 
 def _quantize_rows_of(
@@ -44,11 +58,21 @@ def _quantize_rows_of(
 
 
 def silu_mul_quantize(
-    x: Tensor, group_size: int, masked_m: Tensor | None, scale_format: str, scale_layout: str, eps: float
+    x: Tensor,
+    group_size: int,
+    masked_m: Tensor | None,
+    scale_format: str,
+    scale_layout: str,
+    eps: float,
+    activation: str,
+    swiglu_limit: float | None,
+    swiglu_alpha: float,
+    swiglu_beta: float,
 ) -> tuple[Tensor, Tensor]:
     # Rows do not affect each other, so masked_m's dead rows may as well be computed.
     storage = group_size, scale_format, scale_layout, eps
-    return _quantize_rows_of(lambda rows: glu(rows, "silu"), x, x.shape[-1] // 2, *storage)
+    function = partial(activate, activation=Activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta))
+    return _quantize_rows_of(function, x, x.shape[-1] // inputs_of(activation), *storage)
 
 
 def rms_norm_quantize(

@@ -12,9 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._activation import Activation
 from ..._ops.moe import fake_moe
 from ..._scales import block_count
 from ..interface import Options
+from ..reference.routing import local_ids
 from .portable import loop, store_rounded, to_float, wait_for_inputs
 from .products import grouped_gemm
 from .quantizers import activate, quantize
@@ -31,6 +33,7 @@ def _sort_slots(
     slot_rows: tl.tensor,
     row_tokens: tl.tensor,
     row_weights: tl.tensor | None,
+    row_experts: tl.tensor | None,
     slot_count: tl.int32,
     top_k: tl.int32,
     OVERLAPS: tl.constexpr,
@@ -52,6 +55,8 @@ def _sort_slots(
         tl.store(row_tokens + rows, slots // top_k, own)
         if row_weights is not None:
             tl.store(row_weights + rows, to_float(tl.load(slot_weights + slots, own)), own)
+        if row_experts is not None:
+            tl.store(row_experts + rows, expert, own)
         end += tl.sum(own.to(tl.int32))
     tl.store(offsets + expert, end)
 
@@ -62,6 +67,7 @@ def _combine_slots(
     ids: tl.tensor,
     slot_weights: tl.tensor | None,
     slot_rows: tl.tensor,
+    bias: tl.tensor | None,
     out: tl.tensor,
     experts: tl.int32,
     hidden: tl.int32,
@@ -80,7 +86,10 @@ def _combine_slots(
         expert = tl.load(ids + slot)
         valid = (expert >= 0) & (expert < experts)
         source = tl.load(slot_rows + slot, valid, other=0).to(tl.int64)
-        values = to_float(tl.load(y + source * hidden + columns, columns < tl.where(valid, hidden, 0)))
+        mask = columns < tl.where(valid, hidden, 0)
+        values = to_float(tl.load(y + source * hidden + columns, mask))
+        if bias is not None:
+            values += to_float(tl.load(bias + expert.to(tl.int64) * hidden + columns, mask))
         weight = factor if slot_weights is None else to_float(tl.load(slot_weights + slot)) * factor
         total += tl.where(valid, values * weight, 0.0)
     store_rounded(out + row * hidden + columns, total, columns < hidden)
@@ -98,19 +107,27 @@ def moe(
     activation: str,
     routed_scaling_factor: float,
     apply_router_weight_on_input: bool,
+    w13_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    swiglu_limit: float | None,
+    swiglu_alpha: float,
+    swiglu_beta: float,
+    scale_format: str,
+    expert_map: Tensor | None,
     combine: bool,
     options: Options,
     upconverts: bool,
 ) -> Tensor:
     overlap = target_of(x.device).overlap
     experts, hidden, slots, top_k = len(w13), x.shape[1], topk_ids.numel(), topk_ids.shape[1]
-    ids, slot_weights = topk_ids.contiguous(), topk_weights.contiguous()
+    ids, slot_weights = local_ids(topk_ids, expert_map).contiguous(), topk_weights.contiguous()
     offsets, slot_rows, row_tokens = (
         x.new_empty(size, dtype=torch.int32) for size in (experts, slots, slots)
     )
     row_weights = x.new_empty(slots, dtype=torch.float32) if apply_router_weight_on_input else None
+    row_experts = None if w13_bias is None else torch.empty_like(row_tokens)
     _sort_slots[(experts,)](
-        ids, slot_weights, offsets, slot_rows, row_tokens, row_weights, slots, top_k, **overlap
+        ids, slot_weights, offsets, slot_rows, row_tokens, row_weights, row_experts, slots, top_k, **overlap
     )
 
     product = partial(
@@ -121,9 +138,19 @@ def moe(
         options=options,
         upconverts=upconverts,
     )
-    a, a_scales = (x, None) if upconverts else quantize(x, block_size[1])
+    unpacked_format = "fp32" if scale_format == "fp32" else "pow2"
+    a, a_scales = (x, None) if upconverts else quantize(x, block_size[1], unpacked_format)
     h = product(a, a_scales, w13, w13_scales, a_rows=row_tokens)
-    a, a_scales = activate(h, activation, offsets[-1:], row_weights, None if upconverts else block_size[1])
+    a, a_scales = activate(
+        h,
+        Activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta),
+        None if upconverts else block_size[1],
+        unpacked_format,
+        counts=offsets[-1:],
+        row_factors=row_weights,
+        bias=w13_bias,
+        row_experts=row_experts,
+    )
     y = product(a, a_scales, w2, w2_scales)
 
     out = fake_moe(x, topk_ids, combine)
@@ -132,6 +159,7 @@ def moe(
         ids,
         None if apply_router_weight_on_input else slot_weights,
         slot_rows,
+        None if w2_bias is None else w2_bias.contiguous(),
         out,
         experts,
         hidden,

@@ -9,6 +9,43 @@ from .scales import INF_BITS, magnitude_bits, scale_for, store_scales
 
 
 @triton.jit
+def _clamped(x: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """NaN and infinities pass."""
+    return tl.where(magnitude_bits(x) < INF_BITS, tl.minimum(tl.maximum(x, least), most), x)
+
+
+@triton.jit
+def _activated(gate: tl.tensor, up: tl.tensor, swiglu: tl.tuple, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "gelu":
+        values = 0.5 * gate * (1 + tl.erf(gate * 0.5**0.5)) * up
+    elif ACTIVATION == "gelu_tanh":
+        values = gate / (1 + tl.exp(-1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))) * up
+    elif ACTIVATION == "silu":
+        values = gate / (1 + tl.exp(-gate)) * up
+    else:
+        limit, alpha, beta = swiglu
+        gate = _clamped(gate, -float("inf"), limit)
+        values = gate / (1 + tl.exp(-alpha * gate)) * (_clamped(up, -limit, limit) + beta)
+    return values
+
+
+@triton.jit
+def _inputs(
+    starts: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    row_factors: tl.tensor | None,
+    biases: tl.tensor | None,
+) -> tl.tensor:
+    values = to_float(tl.load(starts[:, None] + columns, mask, other=0.0))
+    if row_factors is not None:
+        values *= row_factors[:, None]
+    if biases is not None:
+        values += to_float(tl.load(biases[:, None] + columns, mask, other=0.0))
+    return values
+
+
+@triton.jit
 def _values(
     starts: tl.tensor,
     columns: tl.tensor,
@@ -17,23 +54,22 @@ def _values(
     k: tl.tensor,
     row_factors: tl.tensor | None,
     column_factors: tl.tensor | None,
+    biases: tl.tensor | None,
+    swiglu: tl.tuple,
     ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
     """What is to be quantized, in fp32, and zero from column `end` on."""
     mask = live[:, None] & (columns < end)
-    values = to_float(tl.load(starts[:, None] + columns, mask, other=0.0))
-    if row_factors is not None:
-        values *= row_factors[:, None]
+    values = _inputs(starts, columns, mask, row_factors, biases)
     if column_factors is not None:
         values *= to_float(tl.load(column_factors + columns, columns < end, other=0.0))
-    if ACTIVATION is not None:
-        up = to_float(tl.load(starts[:, None] + k + columns, mask, other=0.0))
-        if row_factors is not None:
-            up *= row_factors[:, None]
-        if ACTIVATION == "silu":
-            values = values / (1 + tl.exp(-values)) * up
-        else:
-            values = 0.5 * values * (1 + tl.erf(values * 0.5**0.5)) * up
+    if ACTIVATION == "relu2":
+        values = _clamped(values, 0.0, float("inf"))
+        values *= values
+    elif ACTIVATION is not None:
+        values = _activated(
+            values, _inputs(starts, k + columns, mask, row_factors, biases), swiglu, ACTIVATION
+        )
     return values
 
 
@@ -62,6 +98,8 @@ def quantize_groups(
     counts: tl.tensor | None,
     row_factors: tl.tensor | None,
     column_factors: tl.tensor | None,
+    bias: tl.tensor | None,
+    row_experts: tl.tensor | None,
     row_count: tl.int32,
     m: tl.int32,
     k: tl.int32,
@@ -72,6 +110,9 @@ def quantize_groups(
     row_stride: tl.int64,
     group_stride: tl.int64,
     eps: tl.float32,
+    limit: tl.float32,
+    alpha: tl.float32,
+    beta: tl.float32,
     SCALING: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -80,7 +121,11 @@ def quantize_groups(
     ENCODES: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """`SCALING` is a scale format, "static" if `scales` holds one to use, or None to store the values."""
+    """`SCALING` is a scale format, "static" if `scales` holds one to use, or None to store the values.
+
+    `ACTIVATION` is an activation's name, or "swiglu" for "silu" with `limit`, `alpha` and `beta`. `bias` has
+    a row like x's for each expert.
+    """
     wait_for_inputs(OVERLAPS)
     group = tl.program_id(0) % groups
     rows = tl.program_id(0) // groups * ROWS + tl.arange(0, ROWS)
@@ -88,11 +133,13 @@ def quantize_groups(
     if counts is not None:
         live &= rows % m < tl.load(counts + rows // m, live, other=0)
     factors = None if row_factors is None else tl.load(row_factors + rows, live, other=0.0)
+    biases = None if bias is None else bias + tl.load(row_experts + rows, live, other=0) * x_stride
+    swiglu = (limit, alpha, beta)
     x_rows, out_rows = x + rows * x_stride, out + rows.to(tl.int64) * k
     first = group * group_size
     end = tl.minimum(first + group_size, k)
     columns = first + tl.arange(0, COLUMNS)[None, :]
-    values = _values(x_rows, columns, end, live, k, factors, column_factors, ACTIVATION)
+    values = _values(x_rows, columns, end, live, k, factors, column_factors, biases, swiglu, ACTIVATION)
 
     if SCALING is None:
         store_rounded(out_rows[:, None] + columns, values, live[:, None] & (columns < end))
@@ -103,13 +150,17 @@ def quantize_groups(
         largest = magnitude_bits(values)
         if not ONE_PASS:
             for skip in loop(COLUMNS, end - first, COLUMNS):
-                more = _values(x_rows, columns + skip, end, live, k, factors, column_factors, ACTIVATION)
+                more = _values(
+                    x_rows, columns + skip, end, live, k, factors, column_factors, biases, swiglu, ACTIVATION
+                )
                 largest = tl.maximum(largest, magnitude_bits(more))
         scale = scale_for(tl.max(largest, axis=1), eps, SCALING != "fp32")
         _store_codes(out_rows, columns, end, live, values, scale[:, None], ENCODES)
         if not ONE_PASS:
             for skip in loop(COLUMNS, end - first, COLUMNS):
-                more = _values(x_rows, columns + skip, end, live, k, factors, column_factors, ACTIVATION)
+                more = _values(
+                    x_rows, columns + skip, end, live, k, factors, column_factors, biases, swiglu, ACTIVATION
+                )
                 _store_codes(out_rows, columns + skip, end, live, more, scale[:, None], ENCODES)
         scale_rows = scales + rows // m * matrix_stride + rows % m * row_stride
         store_scales(scale_rows, group, groups, group_stride, scale, live)

@@ -1,5 +1,6 @@
 """The ops that quantize activations, and the forms of them that `linear` and `moe` use."""
 
+import math
 from functools import partial
 
 import torch
@@ -7,6 +8,7 @@ import triton
 from torch import Tensor
 
 from ... import _scales
+from ..._activation import Activation, inputs_of
 from ..._ops.quantize import fake_quantize, fake_rms_norm_quantize, fake_silu_mul_quantize
 from ..reference.quantizers import EPS
 from .quantize_kernel import add_and_measure, quantize_groups
@@ -28,16 +30,19 @@ def _launch(
     group_size: int = 256,
     eps: float = EPS,
     *,
-    activation: str | None = None,
+    activation: Activation | None = None,
     counts: Tensor | None = None,
     row_factors: Tensor | None = None,
     column_factors: Tensor | None = None,
+    bias: Tensor | None = None,
+    row_experts: Tensor | None = None,
 ) -> None:
     target = target_of(x.device)
     x, (m, k) = _rows(x), (1, *out.shape)[-2:]
     width, groups = _scales.block_width(k, group_size), _scales.block_count(k, group_size)
     columns = min(triton.next_power_of_2(width), _VALUES_A_PROGRAM)
     rows = min(_VALUES_A_PROGRAM // columns, 128)
+    name, limit, alpha, beta = (None, *Activation()[1:]) if activation is None else activation
     quantize_groups[(_scales.block_count(len(x), rows) * groups,)](
         x,
         out.view(torch.uint8) if scaling else out,
@@ -45,6 +50,8 @@ def _launch(
         None if counts is None else counts.contiguous(),
         row_factors,
         None if column_factors is None else column_factors.contiguous(),
+        None if bias is None else bias.contiguous(),
+        row_experts,
         len(x),
         m,
         k,
@@ -53,8 +60,11 @@ def _launch(
         x.stride(0),
         *(0, 0, 0, *(() if scales is None else scales.stride()))[-3:],
         eps,
+        math.inf if limit is None else limit,
+        alpha,
+        beta,
         SCALING=scaling,
-        ACTIVATION=activation,
+        ACTIVATION=name if (limit, alpha, beta) == (None, 1, 0) else "swiglu",
         ROWS=rows,
         COLUMNS=columns,
         ONE_PASS=width <= columns,
@@ -78,10 +88,20 @@ def quantize_static(x: Tensor, group_size: int, input_scale: Tensor) -> tuple[Te
 
 
 def silu_mul_quantize(
-    x: Tensor, group_size: int, masked_m: Tensor | None, scale_format: str, scale_layout: str, eps: float
+    x: Tensor,
+    group_size: int,
+    masked_m: Tensor | None,
+    scale_format: str,
+    scale_layout: str,
+    eps: float,
+    activation: str,
+    swiglu_limit: float | None,
+    swiglu_alpha: float,
+    swiglu_beta: float,
 ) -> tuple[Tensor, Tensor]:
-    q, scales = fake_silu_mul_quantize(x, group_size, scale_format, scale_layout)
-    _launch(x, q, scales, scale_format, group_size, eps, activation="silu", counts=masked_m)
+    q, scales = fake_silu_mul_quantize(x, group_size, scale_format, scale_layout, activation)
+    function = Activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta)
+    _launch(x, q, scales, scale_format, group_size, eps, activation=function, counts=masked_m)
     return q, scales
 
 
@@ -115,14 +135,14 @@ def rms_norm_quantize(
 
 
 def activate(
-    x: Tensor, activation: str, live_rows: Tensor, row_factors: Tensor | None, group_size: int | None
+    x: Tensor, activation: Activation, group_size: int | None, scale_format: str, **per_row: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """`activation(gate) * up` of a matrix's first rows: codes and scales, or values if no group_size."""
-    launch = partial(_launch, x, activation=activation, counts=live_rows, row_factors=row_factors)
+    """The activation of a dense matrix's first rows: codes and scales, or values if no group_size."""
+    launch = partial(_launch, x, activation=activation, **per_row)
     if group_size is None:
-        values = x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+        values = x.new_empty((*x.shape[:-1], x.shape[-1] // inputs_of(activation.name)))
         launch(values, None, None)
         return values, None
-    q, scales = fake_silu_mul_quantize(x, group_size, "fp32", "tma")
-    launch(q, scales, "fp32", group_size)
+    q, scales = fake_silu_mul_quantize(x, group_size, scale_format, "tma", activation.name)
+    launch(q, scales, scale_format, group_size)
     return q, scales

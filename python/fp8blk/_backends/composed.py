@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._activation import Activation
+from .._formats import activation_group
 from .reference.fused_quantizers import activate
 from .reference.pieces import as_rows
 from .reference.quantizers import quantize_static
@@ -117,7 +118,7 @@ def moe(
     rest |= {"block_size": block_size, "out_dtype": x.dtype}
     experts = topk_ids.flatten()[order].long().clamp(0, len(w13) - 1)
     unpacked_format = "fp32" if scale_format == "fp32" else "pow2"
-    quantized = partial(quantize, group_size=block_size[1], scale_format=unpacked_format)
+    quantized = partial(quantize, group_size=activation_group(w13, block_size), scale_format=unpacked_format)
     a, a_scales = (take_rows(part, tokens) for part in quantized(x))
     h = grouped_gemm(a, a_scales, w13, w13_scales, offsets, **rest).float()
     if apply_router_weight_on_input:

@@ -72,12 +72,12 @@ def check_experts(
     expect.dims("x", x, "[T, H]")
     check_activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta)
     check_operand_weight("x", x, "w13", w13, w13_scales, "[E, 2I, H]", block_size)
-    experts, rows, hidden = w13.shape
+    (experts, rows), hidden = w13.shape[:2], x.shape[1]
     if rows % inputs_of(activation) != 0:
         raise expect.bad_shape("w13", w13, "an even number of rows", "stack gate on top of up")
-    expect.codes("w2", w2, "quantize_weight")
+    expect.same_format("w2", w2, "w13", w13)
     inner = rows // inputs_of(activation)
-    expect.shape("w2", w2, (experts, hidden, inner), "pass it as [E, H, I]", w13=w13.shape)
+    expect.weight_shape("w2", w2, (experts, hidden, inner), "pass it as [E, H, I]", w13=w13.shape)
     expect.weight_scales("w2_scales", w2_scales, "w2", w2, block_size)
     for name, w, bias in (("w13", w13, w13_bias), ("w2", w2, w2_bias)):
         if bias is not None:

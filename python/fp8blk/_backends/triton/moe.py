@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._activation import Activation
+from ..._formats import activation_group
 from ..._ops.moe import fake_moe
 from ..._scales import block_count
 from ..interface import Options
@@ -139,12 +140,13 @@ def moe(
         upconverts=upconverts,
     )
     unpacked_format = "fp32" if scale_format == "fp32" else "pow2"
-    a, a_scales = (x, None) if upconverts else quantize(x, block_size[1], unpacked_format)
+    group_size = activation_group(w13, block_size)
+    a, a_scales = (x, None) if upconverts else quantize(x, group_size, unpacked_format)
     h = product(a, a_scales, w13, w13_scales, a_rows=row_tokens)
     a, a_scales = activate(
         h,
         Activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta),
-        None if upconverts else block_size[1],
+        None if upconverts else group_size,
         unpacked_format,
         counts=offsets[-1:],
         row_factors=row_weights,

@@ -99,6 +99,7 @@ LAYOUTS = "input_layouts=None, output_layouts=None, use_local_output=True"
 MODEL_SIGNATURES = {
     "convert": f"(model, *, filter=None, skip=(), {LAYER})",
     "from_pretrained": "(name_or_folder, **kwargs)",
+    "prepare_weight": "(q, scales, block_size=(128, 128))",
     "enable_fusion": "(enabled=True)",
     "nn.Linear": f"(in_features, out_features, bias=True, device=None, dtype=None, *, {LAYER})",
     "nn.Experts": f"(num_experts, hidden_size, intermediate_size, device=None, *, {LAYER}, "
@@ -150,7 +151,7 @@ SUBMODULES = ("hosts", "parallel")
 
 def test_names():
     public = {name for name in vars(fp8blk) if not name.startswith("_")} - set(SUBMODULES)
-    models = {"nn", "convert", "from_pretrained", "enable_fusion"}
+    models = {name.partition(".")[0] for name in MODEL_SIGNATURES} - set(SUBMODULES)
     assert public == {*OPS, *models, "build_info", "config"} == set(fp8blk.__all__) - {"__version__"}
     assert {name for name in vars(fp8blk.nn) if not name.startswith("_")} == {"Experts", "Linear"}
     styles = {"ColwiseParallel", "ExpertParallel", "RowwiseParallel"}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _formats, _scales, _shards
+from .. import _formats, _preparation, _scales, _shards
 from .._backends.interface import Kind
 from .._backends.reference import quantizers, weight_tools
 from . import expectations as expect
@@ -98,6 +98,36 @@ def dequantize_weight(
     """
     w: Tensor = _dequantize_weight(q, scales, block_size, dtype=dtype)
     return refuse_gradient("dequantize_weight", w, q, scales)
+
+
+def prepare_weight(
+    q: Tensor, scales: Tensor, block_size: Sequence[int] = (128, 128)
+) -> tuple[Tensor, Tensor, tuple[int, int]]:
+    """A weight in the form in which its device multiplies it fastest. Call it once, after loading.
+
+    Fine blocks whose scales are powers of two, such as MXFP8's, become blocks of (128, 128), or of (1, 128)
+    if some rows are far smaller than their neighbours. No row changes by more than 1e-4 of its norm, and the
+    result takes at most 1.1 times the memory. Where that cannot be had, or nothing is gained, the arguments
+    come back themselves. An MXFP4 weight keeps its codes, and its rows of exponents may be padded.
+
+    The result's shapes depend on the values, so this waits for the GPU and is not in `torch.ops.fp8blk`.
+
+    Args:
+        q, scales, block_size: a weight `[N, K]` or `[E, N, K]`, as for `dequantize_weight`.
+
+    Returns:
+        Codes, scales and the block size to use with them.
+    """
+    try:
+        expect.one_device({"q": q, "scales": scales})
+        check_quantized_weight(q, scales, block_size)
+    except Refusal as reason:
+        raise RuntimeError(f"fp8blk.prepare_weight: {reason}") from None
+    to = _preparation.choose_block_size([(q, scales)], block_size)
+    if to is None:
+        return q, _preparation.aligned_exponents(q, scales), (block_size[0], block_size[1])
+    shifted = _preparation.shift(q, scales, block_size, to)
+    return shifted.codes, shifted.scales, to
 
 
 def check_requantize_weight(to: Sequence[int], scale_format: str, **weight: Any) -> None:

@@ -133,7 +133,7 @@ def _faster_block_sizes(q: Tensor, block_size: Sequence[int]) -> list[tuple[int,
 
 
 def aligned_exponents(q: Tensor, scales: Tensor) -> Tensor:
-    """An MXFP4 weight's exponent bytes in rows that start on a word, which the kernel reads without a copy."""
+    """An MXFP4 weight's exponent bytes in rows that start on a word, as the kernel reads them."""
     if _formats.format_of(q) is not _formats.MXFP4 or scales.dtype not in _scales.EXPONENT_BYTES:
         return scales
     starts = (scales.storage_offset(), *scales.stride()[:-1])

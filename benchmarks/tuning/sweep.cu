@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/context.h"
 #include "common/cuda_error.h"
 #include "quantize/quantize.h"
 #include "sm90/fp8_gemm/gemm.h"
@@ -296,11 +297,11 @@ class Bench {
       p.a = tokens(p.shape, last), p.a_scales = {};
     } else if (c.plan.quantizer_sms > 0) {
       p.token_flags = reinterpret_cast<uint32_t*>(flags_);
-      sm90::fp8::launch_token_stream(tokens(p.shape, last), p, c.plan, 0, stream_);
+      sm90::fp8::launch_token_stream(tokens(p.shape, last), p, c.plan, stream_);
     } else if (c.quantize) {
       quantize(p, last);
     }
-    sm90::fp8::launch_gemm(p, c.plan, 0, stream_);
+    sm90::fp8::launch_gemm(p, c.plan, stream_);
   }
 
   char* weights_ = normal_values<__nv_fp8_e4m3>(kWeightPoolBytes, 0, 112);
@@ -325,7 +326,8 @@ class Bench {
 int main() {
   Bench bench;
   std::printf("clusters");
-  for (const int clusters : sm90::capacity_of(0).clusters) std::printf(" %d", clusters);
+  ensure_context(0);
+  for (const int clusters : capacity_of(nullptr).clusters) std::printf(" %d", clusters);
   std::printf("\n");
   std::vector<Trial> trials;
   Case last{};

@@ -4,6 +4,7 @@
 
 #include <cuda_runtime.h>
 
+#include "common/context.h"
 #include "common/cuda_error.h"
 #include "common/view.h"
 
@@ -34,6 +35,7 @@ struct LaunchShape {
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, cudaStream_t stream,
             const Arguments&... arguments) {
+  if (shape.shared_bytes > 0) allow_shared_memory(reinterpret_cast<const void*>(kernel));
   cudaLaunchAttribute attributes[3];
   unsigned count = 0;
   attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;

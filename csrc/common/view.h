@@ -16,6 +16,7 @@ enum class Element : uint8_t {
   kPackedExponents,  // four UE8M0 bytes, neighbours along the columns, in an int32
   kInt32,
   kInt64,
+  kE2M1,  // two 4-bit values in a byte, which counts as one element
 };
 
 enum class ScaleFormat : uint8_t { kFloat32, kPowerOfTwo, kUe8m0 };
@@ -57,6 +58,7 @@ struct View {
 FP8BLK_HOST_DEVICE constexpr int bytes_of(Element element) {
   switch (element) {
     case Element::kE4M3:
+    case Element::kE2M1:
     case Element::kExponent:
       return 1;
     case Element::kBFloat16:

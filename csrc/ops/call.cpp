@@ -5,6 +5,7 @@
 #include <array>
 #include <utility>
 
+#include "common/context.h"
 #include "common/cuda_error.h"
 #include "common/per_device.h"
 
@@ -30,6 +31,16 @@ constexpr bool is_compiled_for(int architecture) {
     if (c >= '0' && c <= '9') number = 10 * number + (c - '0');
   }
   return false;
+}
+
+// A runtime works with any driver of its major version, or a later one.
+bool driver_suffices() {
+  static const bool suffices = [] {
+    int version = 0;
+    check_cuda(cudaDriverGetVersion(&version), "asking for the driver's version");
+    return version / 1000 >= CUDART_VERSION / 1000;
+  }();
+  return suffices;
 }
 
 // Packed scales have a row for each row of codes, of which each block's first counts.
@@ -59,11 +70,12 @@ int Call::architecture() const {
   });
 }
 
-bool Call::has_kernels() const { return is_compiled_for(architecture()); }
+bool Call::has_kernels() const { return driver_suffices() && is_compiled_for(architecture()); }
 
 cudaStream_t Call::stream() {
   if (stream_) return *stream_;
   static const GetStream get_stream = find_get_stream();
+  if (!driver_suffices()) throw Unsupported("the NVIDIA driver is older than this build's CUDA; update it");
   if (!has_kernels()) {
     throw Unsupported("cuda:" + std::to_string(device_) + " is an sm" + std::to_string(architecture()) +
                       " GPU, and this build has kernels for " FP8BLK_CUDA_ARCHS "; use backend='auto'");
@@ -75,14 +87,20 @@ cudaStream_t Call::stream() {
     check_torch(aoti_torch_create_device_guard(device_, &guard), "changing the current device");
     guard_.reset(guard);
   }
-  // A new thread has no CUDA context until it sets a device, and the driver needs one for TMA descriptors.
-  thread_local bool has_context = false;
-  if (!has_context) check_cuda(cudaSetDevice(device_), "setting the device");
-  has_context = true;
+  ensure_context(device_);  // which the driver needs for TMA descriptors
 
   void* stream = nullptr;
   check_torch(get_stream(device_, &stream), "asking for the current stream");
   return *(stream_ = static_cast<cudaStream_t>(stream));
+}
+
+const Capacity& Call::capacity() {
+  if (capacity_ == nullptr) capacity_ = &capacity_of(stream());
+  return *capacity_;
+}
+
+int Call::sms(const Options& options) {
+  return options.num_sms > 0 ? least(options.num_sms, capacity().sms()) : capacity().sms();
 }
 
 View Call::keep(Tensor tensor, int row_dims) {

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "gemm/capacity.h"
 #include "ops/conditions.h"
 #include "ops/options.h"
 
@@ -20,11 +21,17 @@ class Call {
   // The device's compute capability: 90 for sm90, 100 for sm100.
   int architecture() const;
 
-  // Whether this library was compiled for that architecture.
+  // Whether this library was compiled for that architecture, and the driver can run it.
   bool has_kernels() const;
 
   // The device's current stream. Also makes the device current, until the call ends.
   cudaStream_t stream();
+
+  // The SMs and clusters of that stream: the whole GPU's, or a green context's.
+  const Capacity& capacity();
+
+  // How many of those SMs the options leave to the call.
+  int sms(const Options& options);
 
   Tensor empty(Sizes sizes, Element element) const { return Tensor::empty(sizes, element, device_); }
 
@@ -56,6 +63,7 @@ class Call {
 
   int device_ = -1;
   std::optional<cudaStream_t> stream_;
+  const Capacity* capacity_ = nullptr;
   std::unique_ptr<DeviceGuardOpaque, DeleteGuard> guard_;
   std::vector<Tensor> temporaries_;
 };

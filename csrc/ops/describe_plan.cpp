@@ -25,8 +25,7 @@ extern "C" __attribute__((visibility("default"))) const char* fp8blk_describe_pl
       return (text = ops::describe_on_sm100(call, shape, options)).c_str();
     if (options.backend == ops::Backend::kCutlass)
       return "CUTLASS's stock blockwise GEMM: tiles of 128 tokens x 128 weights";
-    if (device >= 0) call.stream();  // makes the device current, or says why it has no kernels
-    const Capacity& capacity = device >= 0 ? sm90::capacity_of(device) : kH100Capacity;
+    const Capacity& capacity = device >= 0 ? call.capacity() : kH100Capacity;
     if (block_n == 1 && block_k == sm90::mxfp8::kGroup) {
       const sm90::mxfp8::Request request{shape, quantize != 0, options.batch_invariant, options.num_sms};
       using sm90::mxfp8::Planner;

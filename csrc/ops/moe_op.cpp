@@ -76,7 +76,7 @@ void run_fused_experts(Call& call, const Layer& layer, GemmParams& up, GemmParam
                        const Options& options) {
   using namespace sm90::fused_moe;
   const Slots& slots = layer.slots;
-  const int slot_count = slots.tokens * slots.top_k, sms = sm90::capacity_of(call.device()).sms();
+  const int slot_count = slots.tokens * slots.top_k;
   const auto allocate_tokens = [&](GemmParams& params, int rows) {
     params.a = call.temporary(rows, params.shape.k, Element::kE4M3);
     params.a_scales =
@@ -85,9 +85,9 @@ void run_fused_experts(Call& call, const Layer& layer, GemmParams& up, GemmParam
   allocate_tokens(up, slots.tokens), allocate_tokens(down, slot_count);
   down.out = call.temporary(slot_count, down.shape.n, layer.x.element);
   auto* agenda = reinterpret_cast<Agenda*>(call.temporary(1, agenda_bytes(slots), Element::kE4M3).data);
-  launch_experts({slots, layer.x, up, down, agenda, layer.activation, layer.weight_on_input,
-                  options.num_sms > 0 ? least(options.num_sms, sms) : sms},
-                 call.device(), call.stream());
+  launch_experts(
+      {slots, layer.x, up, down, agenda, layer.activation, layer.weight_on_input, call.sms(options)},
+      call.stream());
 }
 
 Tensor moe(Call& call, const Tensor& x, const Tensor& w13, const Tensor& w13_scales, const Tensor& w2,

@@ -85,10 +85,7 @@ sm90::fp8::Request Product::request() const {
           options_.num_sms, scale_is_given_};
 }
 
-sm90::fp8::Plan Product::plan() const {
-  call_.stream();  // makes the device current
-  return sm90::fp8::Planner::cached(request(), sm90::capacity_of(call_.device()));
-}
+sm90::fp8::Plan Product::plan() const { return sm90::fp8::Planner::cached(request(), call_.capacity()); }
 
 bool Product::quantizes(const View& x, bool scale_is_given) {
   if (call_.architecture() != 90 || options_.backend == Backend::kCutlass) return false;
@@ -110,8 +107,7 @@ bool Product::take_swiglu(Element x) {
   if (shape.k == 0 || options_.backend == Backend::kCutlass) return false;
   const sm90::fp8::Plan plain = plan();
   shape.swiglu = true;
-  return shape.swiglu =
-             sm90::fp8::gains_from_swiglu(request(), plan(), plain, sm90::capacity_of(call_.device()));
+  return shape.swiglu = sm90::fp8::gains_from_swiglu(request(), plan(), plain, call_.capacity());
 }
 
 void Product::run() {
@@ -124,7 +120,7 @@ void Product::run() {
   if (sm90::mxfp8::serves(params)) return run_mxfp8(call_, params, options_);
   const sm90::fp8::Plan chosen = plan();
   if (chosen.quantizer_sms > 0) start_token_stream(chosen);
-  sm90::fp8::launch_gemm(params, chosen, call_.device(), call_.stream());
+  sm90::fp8::launch_gemm(params, chosen, call_.stream());
 }
 
 void Product::allocate_quantized_tokens() {
@@ -142,7 +138,7 @@ void Product::start_token_stream(const sm90::fp8::Plan& plan) {
   allocate_quantized_tokens();
   params.token_flags =
       reinterpret_cast<uint32_t*>(call_.temporary(1, plan.token_stream(shape).count(), Element::kInt32).data);
-  sm90::fp8::launch_token_stream(x, params, plan, call_.device(), call_.stream());
+  sm90::fp8::launch_token_stream(x, params, plan, call_.stream());
 }
 
 // The stock kernel takes one layout of fp32 scales and gives fp32 sums, so this path makes copies.
@@ -159,13 +155,11 @@ void Product::run_cutlass() {
   const auto leading = [&](const View& codes) {
     return greatest<int64_t>(codes.row_stride, round_up(shape.k, 16));
   };
-  const int all_sms = sm90::capacity_of(call_.device()).sms();
-  sm90::launch_cutlass_gemm(
-      {params.a.data, params.w.data, reinterpret_cast<float*>(a_scales.data),
-       reinterpret_cast<float*>(w_scales.data), reinterpret_cast<float*>(sums.data), shape.m, shape.n,
-       shape.k, leading(params.a), leading(params.w), sums.row_stride / 4, shape.block_n == 1,
-       options_.num_sms > 0 ? least(options_.num_sms, all_sms) : all_sms},
-      stream);
+  sm90::launch_cutlass_gemm({params.a.data, params.w.data, reinterpret_cast<float*>(a_scales.data),
+                             reinterpret_cast<float*>(w_scales.data), reinterpret_cast<float*>(sums.data),
+                             shape.m, shape.n, shape.k, leading(params.a), leading(params.w),
+                             sums.row_stride / 4, shape.block_n == 1, call_.sms(options_)},
+                            stream);
   launch_add_bias(1, shape.m, shape.n, sums, params.bias, params.out, stream);
 }
 

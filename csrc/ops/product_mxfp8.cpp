@@ -22,9 +22,9 @@ View packed_copy_of_scales(Call& call, const GemmParams& params) {
 
 void run_mxfp8(Call& call, GemmParams params, const Options& options) {
   const GemmShape& shape = params.shape;
-  const cudaStream_t stream = call.stream();  // also makes the device current
+  const cudaStream_t stream = call.stream();
   const mxfp8::Request request{shape, mxfp8::can_quantize(params), options.batch_invariant, options.num_sms};
-  const mxfp8::Plan plan = mxfp8::Planner::cached(request, sm90::capacity_of(call.device()));
+  const mxfp8::Plan plan = mxfp8::Planner::cached(request, call.capacity());
   const mxfp8::Variant& variant = mxfp8::kVariants[plan.variant];
   const auto bf16_matrices = [&](int rows) {
     return call.temporary_batch(shape.batches, rows, mxfp8::upconverted_columns(shape.k), Element::kBFloat16);
@@ -43,7 +43,7 @@ void run_mxfp8(Call& call, GemmParams params, const Options& options) {
   } else if (!variant.quantizes()) {
     mxfp8::launch_upconvert_tokens(params, upconverted.values = bf16_matrices(shape.m), stream);
   }
-  mxfp8::launch_gemm(params, upconverted, plan, call.device(), stream);
+  mxfp8::launch_gemm(params, upconverted, plan, stream);
 }
 
 }  // namespace fp8blk::ops

@@ -7,8 +7,8 @@
 namespace fp8blk::ops {
 namespace {
 
-// The ABI names this dtype only from torch 2.11 on. Dtype numbers are serialized, so they never change.
-constexpr int32_t kFloat8E8m0Id = 44;
+// The ABI names these dtypes only from torch 2.11 on. Dtype numbers are serialized, so they never change.
+constexpr int32_t kFloat8E8m0Id = 44, kFloat4E2m1PairId = 45;
 
 struct KnownDType {
   int32_t id;
@@ -16,10 +16,15 @@ struct KnownDType {
 };
 
 const KnownDType kKnownDTypes[] = {
-    {aoti_torch_dtype_float8_e4m3fn(), Element::kE4M3}, {aoti_torch_dtype_bfloat16(), Element::kBFloat16},
-    {aoti_torch_dtype_float32(), Element::kFloat32},    {aoti_torch_dtype_float16(), Element::kFloat16},
-    {aoti_torch_dtype_int32(), Element::kInt32},        {aoti_torch_dtype_int64(), Element::kInt64},
-    {aoti_torch_dtype_uint8(), Element::kExponent},     {kFloat8E8m0Id, Element::kExponent},
+    {aoti_torch_dtype_float8_e4m3fn(), Element::kE4M3},
+    {aoti_torch_dtype_bfloat16(), Element::kBFloat16},
+    {aoti_torch_dtype_float32(), Element::kFloat32},
+    {aoti_torch_dtype_float16(), Element::kFloat16},
+    {aoti_torch_dtype_int32(), Element::kInt32},
+    {aoti_torch_dtype_int64(), Element::kInt64},
+    {aoti_torch_dtype_uint8(), Element::kExponent},
+    {kFloat8E8m0Id, Element::kExponent},
+    {kFloat4E2m1PairId, Element::kE2M1},
 };
 
 // The one stride that steps through all these dimensions; 0 if they hold a single element.
@@ -80,6 +85,12 @@ Tensor Tensor::empty_strided(Sizes sizes, Sizes strides, DType dtype, int device
 
 int64_t Tensor::numel() const { return leading_count(sizes_, 0); }
 
+char* Tensor::data() const {
+  const void* data = nullptr;
+  check_torch(torch_get_const_data_ptr(handle_, &data), "finding a tensor's data");
+  return static_cast<char*>(const_cast<void*>(data));
+}
+
 std::optional<View> Tensor::view(int row_dims) const {
   const int last = std::max(dim() - 1, 0), first_row = std::max(last - row_dims, 0);
   const auto batch_stride = merged_stride(sizes_.first(first_row), strides_);
@@ -87,10 +98,7 @@ std::optional<View> Tensor::view(int row_dims) const {
       merged_stride(sizes_.subspan(first_row, last - first_row), strides_.subspan(first_row));
   if (!batch_stride || !row_stride) return std::nullopt;
   const int64_t column_stride = dim() > 0 && size(-1) > 1 ? strides_[last] : 1, bytes = bytes_of(element());
-  const void* data = nullptr;
-  check_torch(torch_get_const_data_ptr(handle_, &data), "finding a tensor's data");
-  return View{static_cast<char*>(const_cast<void*>(data)), *batch_stride * bytes, *row_stride * bytes,
-              column_stride * bytes, element()};
+  return View{data(), *batch_stride * bytes, *row_stride * bytes, column_stride * bytes, element()};
 }
 
 void Tensor::copy_from(const Tensor& source) {

@@ -40,7 +40,9 @@ class Tensor {
   int dim() const { return sizes_.size(); }
   Sizes sizes() const { return sizes_; }
   int64_t size(int index) const { return sizes_[index < 0 ? index + dim() : index]; }
+  int64_t stride(int index) const { return strides_[index < 0 ? index + dim() : index]; }  // in elements
   int64_t numel() const;
+  char* data() const;
   DType dtype() const { return dtype_; }
   Element element() const { return *dtype_.element(); }
   int cuda_device() const { return device_; }  // -1 on any other kind of device

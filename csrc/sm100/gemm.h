@@ -1,4 +1,4 @@
-// The host's side of the sm100 GEMM. `device` is the current one.
+// The host's side of the sm100 GEMM.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -13,9 +13,9 @@ namespace fp8blk::sm100 {
 using Allocate = std::function<char*(int64_t)>;
 
 // m, n, k and batches are at least 1, and `a` holds codes. Two launches, with no synchronization.
-void launch_gemm(const GemmParams& params, const Request& request, const Allocate& allocate, int device,
+void launch_gemm(const GemmParams& params, const Request& request, const Allocate& allocate,
                  cudaStream_t stream);
 
-std::string describe_gemm(const Request& request, int device);
+std::string describe_gemm(const Request& request, cudaStream_t stream);
 
 }  // namespace fp8blk::sm100

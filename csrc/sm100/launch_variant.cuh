@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "common/per_device.h"
 #include "common/tensor_map_fix.h"
 #include "sm100/group_table.cuh"
 #include "sm100/launch_variant.h"
@@ -38,17 +37,9 @@ void fix_placeholders(TmaCopies&... copies) {
 
 template <Variant kVariant>
 void launch_variant(const GemmParams& params, const Plan& plan, int expected_m, const Allocate& allocate,
-                    int device, cudaStream_t stream) {
+                    cudaStream_t stream) {
   using Config = CutlassKernel<kVariant>;
   using Kernel = typename Config::Kernel;
-  static PerDevice<bool> may_use_shared_memory;
-  may_use_shared_memory.get(device, [] {
-    check_cuda(cudaFuncSetAttribute(gemm_kernel<kVariant>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    Kernel::SharedStorageSize),
-               "reserving shared memory");
-    return true;
-  });
-
   const GroupTable<kVariant> table(params, allocate);
   const auto arguments = table.arguments(params, plan);
   // The workspace holds each CTA's descriptors, and needs no initial value.
@@ -69,4 +60,4 @@ void launch_variant(const GemmParams& params, const Plan& plan, int expected_m, 
 
 #define FP8BLK_SM100_VARIANT(variant)                                           \
   template void fp8blk::sm100::launch_variant<fp8blk::sm100::Variant::variant>( \
-      const GemmParams&, const Plan&, int, const Allocate&, int, cudaStream_t)
+      const GemmParams&, const Plan&, int, const Allocate&, cudaStream_t)

@@ -11,8 +11,8 @@ namespace {
 
 }  // namespace
 
-void launch_gemm(const GemmParams&, const Request&, const Allocate&, int, cudaStream_t) { refuse(); }
+void launch_gemm(const GemmParams&, const Request&, const Allocate&, cudaStream_t) { refuse(); }
 
-std::string describe_gemm(const Request&, int) { refuse(); }
+std::string describe_gemm(const Request&, cudaStream_t) { refuse(); }
 
 }  // namespace fp8blk::sm100

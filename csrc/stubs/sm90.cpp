@@ -14,19 +14,17 @@ namespace {
 
 }  // namespace
 
-const Capacity& capacity_of(int) { refuse(); }
-
-void fp8::launch_gemm(const GemmParams&, const Plan&, int, cudaStream_t) { refuse(); }
-void fp8::launch_token_stream(const View&, const GemmParams&, const Plan&, int, cudaStream_t) { refuse(); }
+void fp8::launch_gemm(const GemmParams&, const Plan&, cudaStream_t) { refuse(); }
+void fp8::launch_token_stream(const View&, const GemmParams&, const Plan&, cudaStream_t) { refuse(); }
 
 void mxfp8::launch_upconvert_tokens(const GemmParams&, const View&, cudaStream_t) { refuse(); }
 void mxfp8::launch_upconvert_weights(const GemmParams&, const View&, cudaStream_t) { refuse(); }
 void mxfp8::launch_upconvert_head(const GemmParams&, const Bf16Operand&, const TokenStream&, cudaStream_t) {
   refuse();
 }
-void mxfp8::launch_gemm(const GemmParams&, const Bf16Operand&, const Plan&, int, cudaStream_t) { refuse(); }
+void mxfp8::launch_gemm(const GemmParams&, const Bf16Operand&, const Plan&, cudaStream_t) { refuse(); }
 
-void fused_moe::launch_experts(const Params&, int, cudaStream_t) { refuse(); }
+void fused_moe::launch_experts(const Params&, cudaStream_t) { refuse(); }
 
 void launch_cutlass_gemm(const CutlassGemmParams&, cudaStream_t) { refuse(); }
 

@@ -11,7 +11,4 @@ constexpr int kWholeSmBytes = 227 * 1024;
 constexpr int kHalfSmBytes = 112 * 1024;      // two such CTAs and a quantizer's fit an SM
 constexpr int64_t kPrefetchBytes = 20 << 20;  // inside one L2 partition
 
-// The device must be current.
-const Capacity& capacity_of(int device);
-
 }  // namespace fp8blk::sm90

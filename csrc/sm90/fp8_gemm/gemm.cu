@@ -2,7 +2,6 @@
 #include <utility>
 
 #include "common/launch.cuh"
-#include "common/per_device.h"
 #include "common/tensor_map.h"
 #include "sm90/fp8_gemm/gemm.h"
 #include "sm90/fp8_gemm/specialized_arguments.h"
@@ -11,19 +10,11 @@ namespace fp8blk::sm90::fp8 {
 
 namespace {
 
-// Each form is loaded only once it is needed.
-template <class Form>
-Form kernel_for(Form Kernels::* form, int variant, int device) {
-  static PerDevice<Form> kernels[kVariantCount];
-  return kernels[variant].get(device, [&] {
-    const Form kernel = [&]<int... kShard>(std::integer_sequence<int, kShard...>) {
-      Kernels (*const shards[])(int) = {kernels_in_shard<kShard>...};
-      return shards[variant % kShards](variant).*form;
-    }(std::make_integer_sequence<int, kShards>{});
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kWholeSmBytes),
-               "loading a GEMM kernel");
-    return kernel;
-  });
+Kernels kernels_of(int variant) {
+  return [&]<int... kShard>(std::integer_sequence<int, kShard...>) {
+    Kernels (*const shards[])(int) = {kernels_in_shard<kShard>...};
+    return shards[variant % kShards](variant);
+  }(std::make_integer_sequence<int, kShards>{});
 }
 
 ScaleGroups scale_groups(const GemmShape& shape, const Variant& variant) {
@@ -115,7 +106,7 @@ void describe_token_scales(Arguments& args, TensorMaps& maps) {
 
 }  // namespace
 
-void launch_gemm(const GemmParams& whole, const Plan& plan, int device, cudaStream_t stream) {
+void launch_gemm(const GemmParams& whole, const Plan& plan, cudaStream_t stream) {
   const Variant& variant = kVariants[plan.variant];
   Arguments args{};
   args.params = whole;
@@ -145,32 +136,10 @@ void launch_gemm(const GemmParams& whole, const Plan& plan, int device, cudaStre
   const LaunchShape shape{dim3(plan.clusters * plan.cluster_size()), variant.threads(), args.layout.total,
                           plan.cluster_size()};
   if (SpecializedArguments::can_stand_for(args)) {
-    launch(kernel_for(&Kernels::specialized, plan.variant, device), shape, stream, SpecializedArguments(args),
-           maps);
+    launch(kernels_of(plan.variant).specialized, shape, stream, SpecializedArguments(args), maps);
   } else {
-    launch(kernel_for(&Kernels::general, plan.variant, device), shape, stream, args, maps);
+    launch(kernels_of(plan.variant).general, shape, stream, args, maps);
   }
 }
 
 }  // namespace fp8blk::sm90::fp8
-
-// Any variant that fills an SM gives the same counts.
-const fp8blk::Capacity& fp8blk::sm90::capacity_of(int device) {
-  using namespace fp8;
-  static PerDevice<Capacity> capacities;
-  return capacities.get(device, [&] {
-    Capacity capacity{};
-    check_cuda(cudaDeviceGetAttribute(&capacity.clusters[1], cudaDevAttrMultiProcessorCount, device),
-               "counting SMs");
-    for (unsigned size = 2; size <= kMaxCluster; ++size) {
-      cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-      cluster.val.clusterDim = {size, 1, 1};
-      const cudaLaunchConfig_t config{
-          dim3(size), dim3(kVariants[0].threads()), kWholeSmBytes, nullptr, &cluster, 1};
-      check_cuda(cudaOccupancyMaxActiveClusters(&capacity.clusters[size],
-                                                kernel_for(&Kernels::general, 0, device), &config),
-                 "counting clusters");
-    }
-    return capacity;
-  });
-}

@@ -8,11 +8,10 @@
 namespace fp8blk::sm90::fp8 {
 
 // m, n, k and batches are at least 1. One launch, with no workspace and no synchronization.
-void launch_gemm(const GemmParams& params, const Plan& plan, int device, cudaStream_t stream);
+void launch_gemm(const GemmParams& params, const Plan& plan, cudaStream_t stream);
 
 // Starts making `params.a` and its scales from the bf16 or fp16 tokens `x`, which have aligned rows. Comes
 // just before the launch_gemm of a plan with quantizer_sms.
-void launch_token_stream(const View& x, const GemmParams& params, const Plan& plan, int device,
-                         cudaStream_t stream);
+void launch_token_stream(const View& x, const GemmParams& params, const Plan& plan, cudaStream_t stream);
 
 }  // namespace fp8blk::sm90::fp8

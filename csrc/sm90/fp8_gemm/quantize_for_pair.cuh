@@ -23,7 +23,7 @@ __device__ __forceinline__ void copy_to_peer(const void* own, int bytes, const B
       : "memory");
 }
 
-// PingPong this lane's values into codes, and gives their scale. `refill` may overwrite the values, and
+// Turns this lane's values into codes, and gives their scale. `refill` may overwrite the values, and
 // `wait_for_room` comes before any code is written.
 template <Element kElement, class Refill, class Wait>
 __device__ __forceinline__ float quantize_row(const GemmParams& params, char* values, char* codes,
@@ -82,7 +82,10 @@ __device__ __forceinline__ void quantize_for_pair(const Arguments& args, const T
         load_box(*box.map, arrived, kKeepInL2, values + half * kHalfBytes, (2 * next + half) * kBlockK / 2,
                  box.row);
     };
-    const auto refill = [&] { load(block + step), __syncwarp(); };
+    const auto refill = [&] {
+      cutlass::arch::fence_view_async_shared();  // orders the loads of the values before TMA's writes
+      load(block + step), __syncwarp();
+    };
     const auto wait_for_room = [&] { wait(control.stage_free[stage], phase ^ 1); };
     load(block);
 #pragma unroll 1

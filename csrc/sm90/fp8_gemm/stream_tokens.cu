@@ -8,7 +8,6 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "common/launch.cuh"
-#include "common/per_device.h"
 #include "common/tensor_map.h"
 #include "sm90/fp8_gemm/gemm.h"
 #include "sm90/fp8_gemm/row_group.cuh"
@@ -111,6 +110,7 @@ __device__ __forceinline__ void quantize_share(const StreamArguments& args, int 
     const TokenStream::Piece piece = next;
     wait(full, round % 2);
     const RowGroup<kElement> group(values, kBoxBytes, args.format);
+    cutlass::arch::fence_view_async_shared();  // orders these loads before TMA's refill
     const int row = piece.row_piece * kPieceRows + lane_index();
     if (row < args.m) *reinterpret_cast<float*>(args.scales.at(0, row, piece.block)) = group.scale();
     __syncwarp();
@@ -169,21 +169,9 @@ __global__ void __launch_bounds__(kThreads, 1) stream_tokens(const __grid_consta
   }
 }
 
-template <Element kElement>
-auto stream_kernel(int device) {
-  static PerDevice<void (*)(StreamArguments)> kernels;
-  return kernels.get(device, [] {
-    check_cuda(cudaFuncSetAttribute(stream_tokens<kElement>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    sizeof(Buffers)),
-               "loading the streaming quantizer");
-    return stream_tokens<kElement>;
-  });
-}
-
 }  // namespace
 
-void launch_token_stream(const View& x, const GemmParams& params, const Plan& plan, int device,
-                         cudaStream_t stream) {
+void launch_token_stream(const View& x, const GemmParams& params, const Plan& plan, cudaStream_t stream) {
   const GemmShape& shape = params.shape;
   StreamArguments args{.stream = plan.token_stream(shape),
                        .scales = params.a_scales,
@@ -198,13 +186,14 @@ void launch_token_stream(const View& x, const GemmParams& params, const Plan& pl
   };
   describe(args.x_map, x, CU_TENSOR_MAP_DATA_TYPE_UINT16);
   describe(args.codes_map, params.a, CU_TENSOR_MAP_DATA_TYPE_UINT8);
-  const int ctas = plan.quantizer_starts_wide
-                       ? capacity_of(device).clusters[plan.cluster_size()] * plan.cluster_size()
-                       : plan.quantizer_sms;
+  // Each CTA that stays has pieces of its own, which the GEMM would wait for in vain if it were left out.
+  const int size = plan.cluster_size();
+  const int ctas = greatest(plan.quantizer_sms,
+                            plan.quantizer_starts_wide ? capacity_of(stream).clusters[size] * size : 0);
   // In the GEMM's clusters, so that the SMs that are left over make whole clusters too.
-  launch(x.element == Element::kBFloat16 ? stream_kernel<Element::kBFloat16>(device)
-                                         : stream_kernel<Element::kFloat16>(device),
-         {dim3(ctas), kThreads, sizeof(Buffers), plan.cluster_size()}, stream, args);
+  launch(
+      x.element == Element::kBFloat16 ? stream_tokens<Element::kBFloat16> : stream_tokens<Element::kFloat16>,
+      {dim3(ctas), kThreads, sizeof(Buffers), size}, stream, args);
 }
 
 }  // namespace fp8blk::sm90::fp8

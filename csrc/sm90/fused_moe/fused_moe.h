@@ -57,6 +57,6 @@ struct Params {
 };
 
 // Two launches. No later kernel starts before slots.rows is final.
-void launch_experts(const Params& params, int device, cudaStream_t stream);
+void launch_experts(const Params& params, cudaStream_t stream);
 
 }  // namespace fp8blk::sm90::fused_moe

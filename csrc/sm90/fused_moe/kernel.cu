@@ -14,7 +14,6 @@
 //   activations   SlotGroup::activated, in global memory
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "common/per_device.h"
 #include "common/tensor_map.h"
 #include "sm90/fused_moe/feed.cuh"
 #include "sm90/fused_moe/math.cuh"
@@ -90,14 +89,7 @@ Phase phase_of(const GemmParams& params, int tile_step, int half_step, int slots
 
 }  // namespace
 
-void launch_experts(const Params& params, int device, cudaStream_t stream) {
-  static PerDevice<bool> loaded;
-  loaded.get(device, [] {
-    check_cuda(cudaFuncSetAttribute(fused_experts, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    shared_bytes_for(kMaxGroupSlots)),
-               "loading the experts' kernel");
-    return true;
-  });
+void launch_experts(const Params& params, cudaStream_t stream) {
   const Slots& slots = params.slots;
   const int rows = group_slots(slots.tokens);
   const Arguments args{{phase_of(params.up, kHalfRows, params.up.shape.n / 2, slots.top_k),

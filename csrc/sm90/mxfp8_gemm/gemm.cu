@@ -1,21 +1,10 @@
 #include "common/launch.cuh"
-#include "common/per_device.h"
 #include "common/tensor_map.h"
 #include "sm90/mxfp8_gemm/arguments.h"
 #include "sm90/mxfp8_gemm/gemm.h"
 
 namespace fp8blk::sm90::mxfp8 {
 namespace {
-
-Kernel kernel_for(int variant, int device) {
-  static PerDevice<Kernel> kernels[kVariantCount];
-  return kernels[variant].get(device, [&] {
-    const Kernel kernel = kernel_of(variant);
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kWholeSmBytes),
-               "loading a GEMM kernel");
-    return kernel;
-  });
-}
 
 void describe_operands(Arguments& args, const View& upconverted) {
   const GemmParams& params = args.params;
@@ -60,7 +49,7 @@ void describe_operands(Arguments& args, const View& upconverted) {
 
 }  // namespace
 
-void launch_gemm(const GemmParams& params, const Bf16Operand& upconverted, const Plan& plan, int device,
+void launch_gemm(const GemmParams& params, const Bf16Operand& upconverted, const Plan& plan,
                  cudaStream_t stream) {
   Arguments args;
   args.params = params;
@@ -75,7 +64,7 @@ void launch_gemm(const GemmParams& params, const Bf16Operand& upconverted, const
   args.upconverted = upconverted;
   if (plan.streams) args.stream = plan.token_stream(params.shape);
   describe_operands(args, upconverted.values);
-  launch(kernel_for(plan.variant, device),
+  launch(kernel_of(plan.variant),
          {dim3(plan.clusters * plan.cluster_size()), kVariants[plan.variant].threads(), args.layout.total,
           plan.cluster_size()},
          stream, args);

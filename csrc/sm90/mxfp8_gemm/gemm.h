@@ -41,7 +41,7 @@ inline bool has_scale_words(const View& scales) {
 }
 
 // `upconverted` is what the variant's pass wrote, if it has one.
-void launch_gemm(const GemmParams& params, const Bf16Operand& upconverted, const Plan& plan, int device,
+void launch_gemm(const GemmParams& params, const Bf16Operand& upconverted, const Plan& plan,
                  cudaStream_t stream);
 
 }  // namespace fp8blk::sm90::mxfp8

@@ -13,7 +13,7 @@ from ._version import __version__
 _PATH = Path(__file__).with_name("libfp8blk.so")
 # ROCm's GPUs are "cuda" devices too, and merely opening the library would claim their calls.
 IS_BUILT = _PATH.exists() and not torch.version.hip
-_NOTES = {"100a": "The sm100 (Blackwell) kernels are compiled and not yet run."}
+_NOTES = dict.fromkeys(("100a", "100f"), "The sm100 (Blackwell) kernels are compiled and not yet run.")
 
 
 def load_kernels(default_options: int) -> None:
@@ -37,6 +37,13 @@ def set_ambient_options(options: int) -> None:
     """Set what this thread's CUDA ops use when they are called with `options=-1`; -1 is the default."""
     if IS_BUILT:
         _exports().fp8blk_set_options(options)
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the NVIDIA driver supports. Only for a machine that has a driver."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10
 
 
 def describe_plan(m: int, n: int, k: int, block_size: tuple[int, int], quantizes: bool, device: int) -> str:

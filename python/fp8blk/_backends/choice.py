@@ -99,6 +99,10 @@ def kernel_of(op: str, kind: Kind, reference: Callable[..., Any]) -> Callable[..
         if not all(tensor.numel() for tensor in tensors):
             name = "reference"
         with torch.no_grad(), torch.cuda.device(device.index if device.type == "cuda" else -1):
+            if device.type == "cuda":
+                # Gives a new thread the context that Triton and the peers take for granted. Unlike setting
+                # the device, this leaves a green context current.
+                torch.cuda.is_current_stream_capturing()
             return backend_named(name).kernels[op](**arguments)
 
     return run

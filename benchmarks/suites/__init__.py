@@ -12,6 +12,7 @@ SUITES = (
     "quantize",
     "cliffs",
     "recipes",
+    "blocks",
     "layer",
     "host",
     "experts",

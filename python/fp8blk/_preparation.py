@@ -22,7 +22,6 @@ MOST_ROW_CHANGE = 1e-4
 
 _WIDTH = 128
 _MOST_GROWTH = 1.1
-_WORD_BYTES = 4
 _LARGEST_CODE = 448.0
 _FARTHEST_SHIFT = 2.0**40  # by less, every code but 0 has already left e4m3's range
 
@@ -130,21 +129,6 @@ def _faster_block_sizes(q: Tensor, block_size: Sequence[int]) -> list[tuple[int,
     if bk == _WIDTH:
         return [(_WIDTH, _WIDTH)] if 0 < bn < min(_WIDTH, q.shape[-2]) else []
     return [(_WIDTH, _WIDTH), (1, _WIDTH)]  # the second is for rows far smaller than their neighbours
-
-
-def aligned_exponents(q: Tensor, scales: Tensor) -> Tensor:
-    """An MXFP4 weight's exponent bytes in rows that start on a word, as the kernel reads them."""
-    if _formats.format_of(q) is not _formats.MXFP4 or scales.dtype not in _scales.EXPONENT_BYTES:
-        return scales
-    starts = (scales.storage_offset(), *scales.stride()[:-1])
-    if q.numel() == 0 or (scales.stride(-1) == 1 and not any(start % _WORD_BYTES for start in starts)):
-        return scales
-    *rows, groups = scales.shape
-    padded = groups + -groups % _WORD_BYTES
-    if q.shape[-1] + padded > _MOST_GROWTH * (q.shape[-1] + groups):
-        return scales
-    aligned = q.new_zeros((*rows, padded), dtype=torch.uint8)[..., :groups]
-    return aligned.copy_(scales.view(torch.uint8)).view(scales.dtype)
 
 
 def choose_block_size(

@@ -127,13 +127,6 @@ def test_shifting_in_place_gives_the_same(device):
     )
 
 
-def test_mxfp4_keeps_its_codes_and_gets_aligned_exponents(device):
-    w = random_mxfp4(2, 5, 2880, device=device)
-    q, scales, block_size = fp8blk.prepare_weight(*w[:2], MXFP8)
-    assert q is w.codes and block_size == MXFP8 and scales.stride() == (460, 92, 1)
-    oracle.assert_same_bits(scales, w.scales)
-
-
 def test_a_bad_call_is_refused(device):
     w = quantized(torch.randn(64, 64, device=device), MXFP8)
     with pytest.raises(

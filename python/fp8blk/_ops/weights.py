@@ -108,7 +108,7 @@ def prepare_weight(
     Fine blocks whose scales are powers of two, such as MXFP8's, become blocks of (128, 128), or of (1, 128)
     if some rows are far smaller than their neighbours. No row changes by more than 1e-4 of its norm, and the
     result takes at most 1.1 times the memory. Where that cannot be had, or nothing is gained, the arguments
-    come back themselves. An MXFP4 weight keeps its codes, and its rows of exponents may be padded.
+    come back themselves. So does an MXFP4 weight, which the kernels read as it is.
 
     The result's shapes depend on the values, so this waits for the GPU and is not in `torch.ops.fp8blk`.
 
@@ -125,7 +125,7 @@ def prepare_weight(
         raise RuntimeError(f"fp8blk.prepare_weight: {reason}") from None
     to = _preparation.choose_block_size([(q, scales)], block_size)
     if to is None:
-        return q, _preparation.aligned_exponents(q, scales), (block_size[0], block_size[1])
+        return q, scales, (block_size[0], block_size[1])
     shifted = _preparation.shift(q, scales, block_size, to)
     return shifted.codes, shifted.scales, to
 

@@ -28,9 +28,8 @@ def why_unavailable(device: torch.device) -> str:
         return "it needs an NVIDIA GPU; use backend='auto'"
     if not _library.IS_BUILT:
         return (
-            "this fp8blk was built without nvcc, or for a GPU that it has no kernels for; on an sm90 or sm100 "
-            "GPU, put the CUDA toolkit's nvcc on PATH and install again from the source folder "
-            "(pip install --force-reinstall --no-deps .), or install a wheel built with it"
+            "this fp8blk was built without nvcc; put the CUDA toolkit's nvcc on PATH and install again from "
+            "the source folder (pip install --force-reinstall --no-deps .), or install a wheel built with it"
         )
     build, gpu = _library.build_info(), architecture(device)
     if not any(_runs_on(target, gpu) for target in build["cuda_archs"]):

@@ -1,6 +1,6 @@
 """Block-scaled FP8 quantization and matrix products for PyTorch."""
 
-from . import nn
+from . import nn, training
 from ._config import config
 from ._fusion import enable_fusion
 from ._library import build_info
@@ -58,6 +58,7 @@ __all__ = [
     "swizzle_scales",
     "tma_layout",
     "to_fnuz",
+    "training",
     "unpack_ue8m0",
     "unpack_weight_scales",
     "unswizzle_scales",

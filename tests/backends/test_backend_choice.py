@@ -163,9 +163,9 @@ def test_the_reference_gives_the_same_bits_without_reading_the_routing(op, m, mo
 
 
 def test_results_of_a_python_backend_hold_no_graph(device):
-    call = map_tensors(lambda t: t.requires_grad_(t.dtype == torch.bfloat16), example_call("linear", device))
+    call = map_tensors(lambda t: t.requires_grad_(t.dtype == torch.bfloat16), example_call("gemm", device))
     with fp8blk.config("reference"), pytest.raises(RuntimeError, match="there is no gradient"):
-        fp8blk.linear(**call).sum().backward()
+        fp8blk.gemm(**call).sum().backward()
 
 
 PROGRAM = """

@@ -6,14 +6,16 @@ from support.example_calls import OPS, as_tuple, example_call, raw
 from support.oracle import assert_same_bits
 
 DIFFERENTIABLE_LOOKING = [op for op in OPS if "pack_" not in op and op != "dequantize_mxfp4"]
+# tests/training checks these.
+DIFFERENTIABLE = {"linear": ("x", "bias"), "moe": ("x", "topk_weights", "w13_bias", "w2_bias")}
 
 
-def assert_forward_works_and_backward_raises(op, function, device):
+def assert_forward_works_and_backward_raises(op, function, device, differentiable=()):
     call = example_call(op, device)
     expected = as_tuple(function(**call))
     assert not any(result.requires_grad for result in expected)
     for name, value in call.items():
-        if torch.is_tensor(value) and value.is_floating_point():
+        if torch.is_tensor(value) and value.is_floating_point() and name not in differentiable:
             results = as_tuple(function(**call | {name: value.detach().requires_grad_()}))
             for result, expected_result in zip(results, expected, strict=True):
                 assert_same_bits(result, expected_result)
@@ -24,7 +26,7 @@ def assert_forward_works_and_backward_raises(op, function, device):
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE_LOOKING)
 def test_function(device, op):
-    assert_forward_works_and_backward_raises(op, getattr(fp8blk, op), device)
+    assert_forward_works_and_backward_raises(op, getattr(fp8blk, op), device, DIFFERENTIABLE.get(op, ()))
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE_LOOKING)

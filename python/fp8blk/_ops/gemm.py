@@ -13,6 +13,7 @@ from .._backends import composed
 from .._backends.interface import Kind
 from .._backends.reference import capturable, products
 from .._config import AMBIENT, state
+from .._gradients import frozen
 from . import expectations as expect
 from .activation import (
     ACTIVATION_KEYWORDS,
@@ -325,7 +326,9 @@ def linear(
     if input_scale is not None:
         keywords["input_scale"] = input_scale
     out: Tensor = _linear(x, w, w_scales, bias, **keywords)
-    return refuse_gradient("linear", out, x, w, w_scales, bias, input_scale)
+    if frozen.is_needed(x, w, w_scales, bias, input_scale):
+        return frozen.linear(out, x, w, w_scales, bias, keywords)
+    return out
 
 
 def offsets_in_order(a: Tensor, offsets: Tensor, **_: object) -> None:

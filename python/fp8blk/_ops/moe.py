@@ -11,6 +11,7 @@ from .._activation import inputs_of
 from .._backends import composed
 from .._backends.interface import Kind
 from .._backends.reference import capturable
+from .._gradients import frozen
 from . import expectations as expect
 from .activation import DEFAULT_ALPHA, DEFAULT_BETA, SWIGLU_KEYWORDS, activation_keywords, check_activation
 from .gemm import check_operand_weight, product_keywords
@@ -177,6 +178,8 @@ def moe(
         keywords["combine"] = False
     if out is None:
         out = _moe(x, w13, w13_scales, w2, w2_scales, topk_ids, topk_weights, **keywords)
-    else:
-        _moe_into(out, x, w13, w13_scales, w2, w2_scales, topk_ids, topk_weights, **keywords)
+        if frozen.is_needed(x, w13, w13_scales, w2, w2_scales, topk_weights, w13_bias, w2_bias):
+            return frozen.moe(out, x, w13, w13_scales, w2, w2_scales, topk_ids, topk_weights, keywords)
+        return out
+    _moe_into(out, x, w13, w13_scales, w2, w2_scales, topk_ids, topk_weights, **keywords)
     return refuse_gradient("moe", out, x, w13, w13_scales, w2, w2_scales, topk_weights, w13_bias, w2_bias)

@@ -9,21 +9,18 @@ from torch import Tensor
 _Results = TypeVar("_Results", Tensor, tuple[Tensor, Tensor], tuple[Tensor, Tensor, Tensor])
 
 
-def _raise(grad: Tensor, size: Sequence[int], dtype: torch.dtype, op: str) -> Tensor:
-    raise RuntimeError(
-        f"fp8blk.{op}: there is no gradient, as this op is for inference only; "
-        "call it under torch.no_grad(), or detach its inputs"
-    )
+def _raise(grad: Tensor, size: Sequence[int], dtype: torch.dtype, message: str) -> Tensor:
+    raise RuntimeError(message)
 
 
-def _fake(grad: Tensor, size: Sequence[int], dtype: torch.dtype, op: str) -> Tensor:
+def _fake(grad: Tensor, size: Sequence[int], dtype: torch.dtype, message: str) -> Tensor:
     return grad.new_empty(size, dtype=dtype)
 
 
 # torch.compile traces the backward pass along with the forward, so the error hides in an op until it is run.
 _fragment = torch.library.Library("fp8blk", "FRAGMENT")
 _fragment.define(
-    "_no_gradient(Tensor grad, SymInt[] size, ScalarType dtype, str op) -> Tensor",
+    "_no_gradient(Tensor grad, SymInt[] size, ScalarType dtype, str message) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _fragment.impl("_no_gradient", _raise, "CompositeExplicitAutograd")
@@ -35,21 +32,25 @@ class _NoGradient(torch.autograd.Function):
     """`result`, made to depend on `source`."""
 
     @staticmethod
-    def forward(ctx: Any, result: Tensor, source: Tensor, op: str) -> Tensor:
-        ctx.size, ctx.dtype, ctx.op = source.shape, source.dtype, op
+    def forward(ctx: Any, result: Tensor, source: Tensor, message: str) -> Tensor:
+        ctx.size, ctx.dtype, ctx.message = source.shape, source.dtype, message
         return result.detach()  # an input returned as it is could not be written in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad, _no_gradient(grad, ctx.size, ctx.dtype, ctx.op), None
+        return grad, _no_gradient(grad, ctx.size, ctx.dtype, ctx.message), None
 
 
 def _link(op: str, result: Tensor, inputs: Sequence[object]) -> Tensor:
     if result.is_floating_point():
+        message = (
+            f"fp8blk.{op}: there is no gradient, as this op is for inference only; "
+            "call it under torch.no_grad(), or detach its inputs"
+        )
         result = result.detach()
         for source in inputs:
             if isinstance(source, Tensor) and source.requires_grad:
-                result = _NoGradient.apply(result, source, op)
+                result = _NoGradient.apply(result, source, message)
     return result
 
 
@@ -62,3 +63,23 @@ def refuse_gradient(op: str, results: _Results, *inputs: Tensor | None) -> _Resu
                     return _link(op, results, inputs)
                 return tuple(_link(op, result, inputs) for result in results)  # type: ignore[return-value]
     return results
+
+
+def refuse_gradient_of(op: str, result: Tensor, **inputs: Tensor | None) -> Tensor:
+    """The same for an op that has gradients for its other inputs."""
+    for name, source in inputs.items():
+        if source is not None and source.requires_grad:
+            message = (
+                f"fp8blk.{op}: there is no gradient for {name}, as codes and scales are frozen; "
+                f"detach it, or train unquantized weights with fp8blk.training.{op}"
+            )
+            result = _NoGradient.apply(result, source, message)
+    return result
+
+
+def refuse_second_derivative(op: str) -> None:
+    """For the start of a backward pass, where grad mode is on only if the pass is itself being recorded."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"fp8blk.{op}: there is no gradient of a gradient; call backward without create_graph=True"
+        )

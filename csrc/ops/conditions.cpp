@@ -4,6 +4,8 @@
 #include <cfloat>
 #include <string>
 
+#include "ops/weight_format.h"
+
 namespace fp8blk::ops {
 namespace {
 
@@ -38,15 +40,20 @@ void require_activation_scales(const Tensor& scales, const Tensor& codes, BlockS
 }
 
 void require_weight_scales(const Tensor& scales, const Tensor& codes, BlockSize block) {
-  require_scale_columns(scales, codes, block.columns.count(codes.size(-1)));
+  const WeightFormat& format = format_of(codes);
+  require(format.block_columns == 0 ||
+          (block.rows.given() == 1 && block.columns.given() == format.block_columns));
+  require_scale_columns(scales, codes, block.columns.count(codes.size(-1) * format.codes_per_byte));
   require_same_leading(scales, codes, 2);
   require(scales.size(-2) ==
           (scales.dtype().is(Element::kInt32) ? codes.size(-2) : block.rows.count(codes.size(-2))));
 }
 
 void require_weight(const Tensor& w, const Tensor& scales, const Tensor& x, BlockSize block) {
-  require(w.dtype().is(Element::kE4M3) && w.size(-1) == x.size(-1));
+  require(w.size(-1) * format_of(w).codes_per_byte == x.size(-1));
   require_weight_scales(scales, w, block);
+  if (format_of(w).element != Element::kE4M3)
+    throw Unsupported("the native kernels take only FP8 weights; use backend='auto'");
 }
 
 void require_per_expert(const Tensor& counts, const Tensor& owner) {

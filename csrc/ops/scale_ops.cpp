@@ -2,6 +2,7 @@
 #include "common/cuda_error.h"
 #include "ops/block_shape.h"
 #include "ops/boxing.h"
+#include "ops/weight_format.h"
 
 namespace fp8blk::ops {
 namespace {
@@ -24,8 +25,10 @@ Tensor dequantize(Call& call, const Tensor& q, const Tensor& scales, BlockSide g
 }
 
 Tensor dequantize_weight(Call& call, const Tensor& q, const Tensor& scales, BlockSize block, DType dtype) {
-  require(q.dtype().is(Element::kE4M3) && (q.dim() == 2 || q.dim() == 3));
+  require(q.dim() == 2 || q.dim() == 3);
   require_weight_scales(scales, q, block);
+  if (format_of(q).element != Element::kE4M3)
+    throw Unsupported("the native kernel takes only FP8 codes; use backend='auto'");
   return dequantize_blocks(call, q, scales, block, dtype);
 }
 

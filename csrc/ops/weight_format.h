@@ -1,0 +1,30 @@
+// The formats that a weight's codes come in, as python/fp8blk/_formats.py has them. Whatever differs between
+// formats is asked of a WeightFormat, so a new one is an entry in weight_format.cpp and its kernels.
+#pragma once
+
+#include "ops/conditions.h"
+
+namespace fp8blk::ops {
+
+struct WeightFormat {
+  Element element;
+  int codes_per_byte = 1;
+  int64_t block_columns = 0;     // of its only block size, which has one row; 0 if it has any
+  int64_t activation_group = 0;  // in which `linear` and `moe` quantize; 0 for the weight's own bk
+};
+
+// Refuses a dtype that no format has.
+const WeightFormat& format_of(const Tensor& w);
+
+// `[..., N, K]`, counted in codes and not in bytes.
+Shape weight_shape(const Tensor& w);
+
+// The groups in which `linear` and `moe` quantize what they multiply by `w`.
+BlockSide activation_group(const Tensor& w, BlockSize block);
+
+// The groups of activations that come quantized: the weight's bk or, told by the number of scales in a row,
+// the format's wider ones. A packed word does not say how many it holds, so packed scales are for groups of
+// bk.
+BlockSide given_group(const Tensor& a_scales, const Tensor& w, BlockSize block);
+
+}  // namespace fp8blk::ops

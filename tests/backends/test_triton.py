@@ -13,6 +13,7 @@ import torch
 
 import fp8blk
 from support import oracle
+from support.mxfp4_weights import BLOCK, random_mxfp4
 from support.operands import (
     FLOATS,
     FP8,
@@ -161,6 +162,23 @@ def test_every_recipe(device, m, block_size):
     a, w = random_pair((m, 336), (150 if m < 32 else 400, 336), device, block_size)
     out = fp8blk.gemm(a.codes, a.scales, w.codes, w.scales, block_size=block_size, out_dtype=torch.float32)
     oracle.assert_product(out, a.values, w.values)
+
+
+@both_backends
+@pytest.mark.parametrize(
+    ("m", "k", "group"), [(7, 330, 32), (40, 288, 128), (7, 6, 32), *gpu_only((520, 4096, 128))]
+)
+def test_mxfp4_weights(device, m, k, group):
+    a, w = random_operand(m, k, device=device, block_size=(1, group)), random_mxfp4(70, k, device=device)
+    out = fp8blk.gemm(*a[:2], w.codes.view(torch.float4_e2m1fn_x2), w.scales, block_size=BLOCK)
+    oracle.assert_product(out, a.values, w.values)
+
+
+@both_backends
+def test_linear_with_mxfp4_weights(device, backend):
+    x, w = torch.randn(5, 256, device=device).bfloat16(), random_mxfp4(70, 256, device=device)
+    a = oracle.values(*oracle.quantize(x, (1, 128)), (1, 128)) if backend == "triton" else x.double()
+    oracle.assert_product(fp8blk.linear(x, *w[:2], block_size=BLOCK), a, w.values)
 
 
 @pytest.mark.parametrize("dtype", SCALE_DTYPES, ids=str)

@@ -36,6 +36,7 @@ def test_products_compile_and_fit(gpu):
             call(backend, "linear", m)
         call(backend, "gemm", 4096, block_size=(1, 128))
         call(backend, "bmm", 16, k=7200, block_size=(1, 32), packed=True)
+        call(backend, "linear", 16, block_size=(1, 32), packed=True, mxfp4=True)
         call(backend, "masked_gemm", 512)
         call(backend, "moe", 16, n=2048)
     assert_fit(kernels, gpu)

@@ -15,6 +15,7 @@ F32, I32, U8 = torch.float32, torch.int32, torch.uint8
 
 
 STACK = {"x": t(5, 3, 256), "w": t(3, 192, 256, dtype=FP8), "w_scales": t(3, 2, 2), "bias": None}
+MXFP4 = {"w": t(192, 128, dtype=U8), "w_scales": t(192, 8, dtype=U8), "block_size": [1, 32]}
 
 # One row for each sentence: the op, what differs from example_call's arguments, and how the message begins.
 BAD_CALLS = [
@@ -121,7 +122,44 @@ BAD_CALLS = [
         "topk_ids has shape (4, 2), expected (5, 2) for x (5, 256)",
     ),
     ("moe", {"topk_weights": t(5, 3)}, "topk_weights has shape (5, 3), expected (5, 2) for topk_ids (5, 2)"),
-    ("moe", {"activation": "relu"}, "activation is 'relu', expected 'silu' or 'gelu'"),
+    ("moe", {"activation": "relu"}, "activation is 'relu', expected 'silu', 'gelu', 'gelu_tanh' or 'relu2'"),
+    ("moe", {"w13_bias": t(3, 192)}, "w13_bias has shape (3, 192), expected (3, 384) for w13"),
+    ("moe", {"w2_bias": t(3, 256, dtype=I32)}, "w2_bias has dtype torch.int32, expected torch.bfloat16, "),
+    ("moe", {"expert_map": t(3)}, "expert_map has dtype torch.float32, expected torch.int32"),
+    ("moe", {"swiglu_limit": 0.0}, "swiglu_limit is 0.0, expected a value > 0"),
+    ("moe", {"swiglu_alpha": math.inf}, "swiglu_alpha is inf, expected a finite float32"),
+    ("moe", {"activation": "gelu", "swiglu_beta": 1.0}, "activation is 'gelu', expected 'silu' with"),
+    ("route", {"top_k": 4}, "top_k is 4, expected 0 to 3, the experts that a token can choose from"),
+    ("route", {"scoring": "tanh"}, "scoring is 'tanh', expected 'softmax', 'sigmoid' or 'sqrtsoftplus'"),
+    ("route", {"groups": 2, "top_groups": 1}, "groups is 2, expected a divisor of the 3 experts"),
+    ("route", {"groups": 3}, "top_groups is None, expected 1 to 3 with groups 3"),
+    ("route", {"top_groups": 1}, "top_groups is 1, expected None without groups"),
+    ("routed_moe", {"router": t(256, 3)}, "router has shape (256, 3), expected (256, 256) for x (5, 256)"),
+    ("routed_moe", {"expert_map": t(4, dtype=I32)}, "expert_map has shape (4,), expected (3,) for router"),
+    (
+        "linear",
+        MXFP4 | {"block_size": [128, 128]},
+        "block_size is (128, 128), expected (1, 32) for w of dtype torch.uint8, which means MXFP4",
+    ),
+    (
+        "linear",
+        MXFP4 | {"w": t(192, 256, dtype=U8)},
+        "w has shape (192, 256), expected (192, 128) for x (5, 256); torch.uint8 means MXFP4, which has 2",
+    ),
+    ("linear", MXFP4 | {"x": t(5, 255)}, "w has shape (192, 128), expected rows of 255 codes"),
+    ("linear", MXFP4 | {"w_scales": t(192, 4, dtype=U8)}, "w_scales has shape (192, 4), expected (192, 8)"),
+    ("gemm", MXFP4 | {"a_scales": t(5, 4)}, "a_scales has shape (5, 4), expected (5, 8) for a (5, 256)"),
+    ("gemm", MXFP4 | {"a_scales": t(5, 1, dtype=I32)}, "a_scales has shape (5, 1), expected (5, 2) for a"),
+    (
+        "moe",
+        {"w2": t(3, 256, 96, dtype=U8)},
+        "w2 has dtype torch.uint8, expected torch.float8_e4m3fn; w13 is FP8, and both weights must have one",
+    ),
+    (
+        "shard_weight",
+        {"q": t(4, 48, dtype=U8), "scales": t(4, 3, dtype=U8), "dim": 1, "block_size": [1, 32]},
+        "world_size is 2, expected one that cuts K = 96 into whole blocks of 32",
+    ),
     ("requantize_weight", {"to": [0, 32]}, "to is (0, 32), expected (bn, bk), each positive or -1"),
     ("requantize_weight_ue8m0", {"block_size": [1, 32]}, "scales has shape (2, 2), expected (192, 8) for q"),
     ("shard_weight", {"dim": 2}, "dim is 2, expected -2 to 1 for q (192, 256)"),
@@ -168,7 +206,13 @@ OTHER_VALUES = {
     "rank": [-1, 0, 2],
     "world_size": [-1, 0, 1, 3, 5],
     "expected_m": [-1, 0],
-    "activation": ["", "relu"],
+    "activation": ["", "relu", "relu2"],
+    "swiglu_limit": [-1.0, 0.0, math.nan, math.inf],
+    "swiglu_alpha": [math.nan, 1e39, 0.0],
+    "swiglu_beta": [math.nan, -math.inf, 1.0],
+    "scoring": ["", "Softmax", "sigmoid"],
+    "top_k": [-1, 0, 3, 4],
+    "top_groups": [0, 1],
     "options": [-2, 7, 8, 15, 1 << 5, 1 << 7, 1 << 24, 0x111],
 }
 

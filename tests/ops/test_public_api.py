@@ -20,10 +20,16 @@ from support.oracle import assert_same_bits
 
 QUANTIZE = "scale_format='fp32', scale_layout='tma', eps=1e-10"
 GEMM = "block_size=(128, 128), out_dtype=torch.bfloat16"
+SWIGLU = "swiglu_limit=None, swiglu_alpha=1.0, swiglu_beta=0.0"
+ROUTE = "scoring='softmax', renormalize=True, bias=None, groups=None, top_groups=None, is_padding=None"
+EXPERTS = (
+    "block_size=(128, 128), activation='silu', routed_scaling_factor=1.0, apply_router_weight_on_input=False"
+)
+EXPERT_EXTRAS = f"w13_bias=None, w2_bias=None, {SWIGLU}, scale_format='fp32', expert_map=None"
 SIGNATURES = {
     "quantize": f"(x, group_size=128, *, {QUANTIZE})",
     "dequantize": "(q, scales, group_size=128, *, dtype=torch.bfloat16)",
-    "silu_mul_quantize": f"(x, group_size=128, *, masked_m=None, {QUANTIZE})",
+    "silu_mul_quantize": f"(x, group_size=128, *, masked_m=None, {QUANTIZE}, activation='silu', {SWIGLU})",
     "rms_norm_quantize": f"(x, weight, residual=None, *, norm_eps=1e-06, group_size=128, {QUANTIZE})",
     "quantize_weight": "(w, block_size=(128, 128), *, scale_format='fp32')",
     "dequantize_weight": "(q, scales, block_size=(128, 128), *, dtype=torch.bfloat16)",
@@ -32,13 +38,16 @@ SIGNATURES = {
     "tma_layout": "(scales)",
     "gemm": f"(a, a_scales, w, w_scales, bias=None, *, {GEMM})",
     "gemm_silu_mul_quantize": "(a, a_scales, w, w_scales, bias=None, *, block_size=(128, 128), "
-    "product_dtype=torch.bfloat16, scale_format='fp32', scale_layout='tma')",
+    f"product_dtype=torch.bfloat16, scale_format='fp32', scale_layout='tma', activation='silu', {SWIGLU})",
     "bmm": f"(a, a_scales, w, w_scales, bias=None, *, {GEMM})",
     "linear": "(x, w, w_scales, bias=None, *, block_size=(128, 128), scale_format='fp32', input_scale=None)",
     "grouped_gemm": f"(a, a_scales, w, w_scales, offsets, *, {GEMM})",
     "masked_gemm": f"(a, a_scales, w, w_scales, masked_m, *, expected_m=None, {GEMM})",
-    "moe": "(x, w13, w13_scales, w2, w2_scales, topk_ids, topk_weights, *, block_size=(128, 128), "
-    "activation='silu', routed_scaling_factor=1.0, apply_router_weight_on_input=False, combine=True)",
+    "moe": f"(x, w13, w13_scales, w2, w2_scales, topk_ids, topk_weights, *, {EXPERTS}, combine=True, "
+    f"{EXPERT_EXTRAS}, out=None)",
+    "route": f"(logits, top_k, *, {ROUTE})",
+    "routed_moe": "(x, router, w13, w13_scales, w2, w2_scales, top_k, *, router_bias=None, "
+    f"fp32_logits=False, {ROUTE}, {EXPERTS}, {EXPERT_EXTRAS})",
     "requantize_weight": "(q, scales, block_size, *, to, scale_format='fp32')",
     "requantize_weight_ue8m0": "(q, scales, block_size=(128, 128))",
     "shard_weight": "(q, scales, *, dim, rank, world_size, block_size=(128, 128))",
@@ -55,7 +64,8 @@ quantize(Tensor x, int group_size=128, *, str scale_format="fp32", str scale_lay
     -> (Tensor, Tensor)
 dequantize(Tensor q, Tensor scales, int group_size=128, *, ScalarType dtype=bfloat16) -> Tensor
 silu_mul_quantize(Tensor x, int group_size=128, *, Tensor? masked_m=None, str scale_format="fp32",
-    str scale_layout="tma", float eps=1e-10) -> (Tensor, Tensor)
+    str scale_layout="tma", float eps=1e-10, str activation="silu", float? swiglu_limit=None,
+    float swiglu_alpha=1.0, float swiglu_beta=0.0) -> (Tensor, Tensor)
 rms_norm_quantize(Tensor x, Tensor weight, Tensor? residual=None, *, float norm_eps=1e-6, int group_size=128,
     str scale_format="fp32", str scale_layout="tma", float eps=1e-10) -> (Tensor, Tensor, Tensor)
 quantize_weight(Tensor w, int[] block_size=[128, 128], *, str scale_format="fp32") -> (Tensor, Tensor)
@@ -64,9 +74,19 @@ dequantize_weight(Tensor q, Tensor scales, int[] block_size=[128, 128], *, Scala
 pack_ue8m0(Tensor scales) -> Tensor
 unpack_ue8m0(Tensor packed, int groups) -> Tensor
 tma_layout(Tensor scales) -> Tensor
+route(Tensor logits, int top_k, *, str scoring="softmax", bool renormalize=True, Tensor? bias=None,
+    int? groups=None, int? top_groups=None, Tensor? is_padding=None) -> (Tensor, Tensor)
+routed_moe(Tensor x, Tensor router, Tensor w13, Tensor w13_scales, Tensor w2, Tensor w2_scales, int top_k, *,
+    Tensor? router_bias=None, bool fp32_logits=False, str scoring="softmax", bool renormalize=True,
+    Tensor? bias=None, int? groups=None, int? top_groups=None, Tensor? is_padding=None,
+    int[] block_size=[128, 128], str activation="silu", float routed_scaling_factor=1.0,
+    bool apply_router_weight_on_input=False, Tensor? w13_bias=None, Tensor? w2_bias=None,
+    float? swiglu_limit=None, float swiglu_alpha=1.0, float swiglu_beta=0.0, str scale_format="fp32",
+    Tensor? expert_map=None, int options=-1) -> Tensor
 gemm_silu_mul_quantize(Tensor a, Tensor a_scales, Tensor w, Tensor w_scales, Tensor? bias=None, *,
     int[] block_size=[128, 128], ScalarType product_dtype=bfloat16, str scale_format="fp32",
-    str scale_layout="tma", int options=-1) -> (Tensor, Tensor)
+    str scale_layout="tma", str activation="silu", float? swiglu_limit=None, float swiglu_alpha=1.0,
+    float swiglu_beta=0.0, int options=-1) -> (Tensor, Tensor)
 gemm(Tensor a, Tensor a_scales, Tensor w, Tensor w_scales, Tensor? bias=None, *, int[] block_size=[128, 128],
     ScalarType out_dtype=bfloat16, int options=-1) -> Tensor
 bmm(Tensor a, Tensor a_scales, Tensor w, Tensor w_scales, Tensor? bias=None, *, int[] block_size=[128, 128],
@@ -79,8 +99,9 @@ masked_gemm(Tensor a, Tensor a_scales, Tensor w, Tensor w_scales, Tensor masked_
     int[] block_size=[128, 128], ScalarType out_dtype=bfloat16, int options=-1) -> Tensor
 moe(Tensor x, Tensor w13, Tensor w13_scales, Tensor w2, Tensor w2_scales, Tensor topk_ids,
     Tensor topk_weights, *, int[] block_size=[128, 128], str activation="silu",
-    float routed_scaling_factor=1.0, bool apply_router_weight_on_input=False, bool combine=True,
-    int options=-1) -> Tensor
+    float routed_scaling_factor=1.0, bool apply_router_weight_on_input=False, Tensor? w13_bias=None,
+    Tensor? w2_bias=None, float? swiglu_limit=None, float swiglu_alpha=1.0, float swiglu_beta=0.0,
+    str scale_format="fp32", Tensor? expert_map=None, bool combine=True, int options=-1) -> Tensor
 requantize_weight(Tensor q, Tensor scales, int[] block_size, *, int[] to, str scale_format="fp32")
     -> (Tensor, Tensor)
 requantize_weight_ue8m0(Tensor q, Tensor scales, int[] block_size=[128, 128]) -> (Tensor, Tensor)
@@ -205,6 +226,7 @@ def test_schemas():
 def test_function_and_op_agree_on_defaults(device, op):
     call, function = example_call(op, device), getattr(fp8blk, op)
     defaults = {name: p.default for name, p in inspect.signature(function).parameters.items()}
+    defaults.pop("out", None)  # it takes the function to a private op
     for got, expected in zip(as_tuple(function(**call)), as_tuple(raw(op)(**defaults | call)), strict=True):
         assert_same_bits(got, expected)
 

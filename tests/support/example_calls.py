@@ -1,4 +1,4 @@
-"""One good call of each op, with every optional tensor given."""
+"""One good call of each op, with every optional tensor given. `routed_moe` has those of `moe`."""
 
 import torch
 
@@ -14,6 +14,8 @@ _MAIN_OPS = (
     "pack_ue8m0",
     "unpack_ue8m0",
     "tma_layout",
+    "route",
+    "routed_moe",
     "gemm_silu_mul_quantize",
     "gemm",
     "bmm",
@@ -56,6 +58,9 @@ def example_call(op, device, m=5):
     def pair(a_shape, w_shape):
         a, w = random_pair(a_shape, w_shape, device)
         return {"a": a.codes, "a_scales": a.scales, "w": w.codes, "w_scales": w.scales}
+
+    def choice_of_experts():
+        return {"top_k": 2, "bias": floats(E), "is_padding": torch.arange(m, device=device) == 1}
 
     match op:
         case "quantize":
@@ -102,6 +107,13 @@ def example_call(op, device, m=5):
         case "moe":
             routing = {"topk_ids": torch.randint(E, (m, 2), device=device), "topk_weights": floats(m, 2)}
             return {"x": floats(m, K), **weight("w13", E, 2 * N, K), **weight("w2", E, K, N), **routing}
+        case "route":
+            return {"logits": floats(m, E), **choice_of_experts()}
+        case "routed_moe":
+            experts = weight("w13", E, 2 * N, K) | weight("w2", E, K, N)
+            biases = {"w13_bias": floats(E, 2 * N), "w2_bias": floats(E, K), "expert_map": counts(2, -1, 0)}
+            router = {"router": floats(E, K) / 16, "router_bias": floats(E)}
+            return {"x": floats(m, K), **router, **experts, **choice_of_experts(), **biases}
 
 
 def raw(op):

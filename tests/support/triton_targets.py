@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from fp8blk._backends.interface import Options
 from fp8blk._backends.triton import target
 from fp8blk._ops.quantize import fake_quantize
+from fp8blk._ops.registry import defaults_of
 from fp8blk._ops.weights import fake_quantize_weight
 
 # The compiler's name for each, its SMs, and the shared memory that a program can have.
@@ -55,7 +56,16 @@ def _values(*shape, dtype=torch.bfloat16):
 
 
 def call(
-    backend, op, m, n=2112, k=7168, block_size=(128, 128), dtype=torch.bfloat16, packed=False, **options
+    backend,
+    op,
+    m,
+    n=2112,
+    k=7168,
+    block_size=(128, 128),
+    dtype=torch.bfloat16,
+    packed=False,
+    mxfp4=False,
+    **options,
 ):
     """Calls one of a backend's kernels, with `m` rows for each weight."""
     scale_format, experts = "ue8m0" if packed else "fp32", 8
@@ -70,6 +80,8 @@ def call(
 
     def weight(name, *shape):
         parts = fake_quantize_weight(_values(*shape), block_size, scale_format)
+        if mxfp4:
+            parts = _values(*shape[:-1], shape[-1] // 2, dtype=torch.uint8), parts[1]
         return dict(zip((name, f"{name}_scales"), parts, strict=True))
 
     def on_codes(*shape):
@@ -101,4 +113,4 @@ def call(
         | weight("w2", experts, k, n)
         | product,
     }
-    backend.kernels[op](**arguments[op])
+    backend.kernels[op](**defaults_of(getattr(torch.ops.fp8blk, op).default) | arguments[op])

@@ -5,6 +5,7 @@ from ._config import config
 from ._fusion import enable_fusion
 from ._library import build_info
 from ._models.convert import convert, from_pretrained
+from ._models.update_weights import update_weights
 from ._ops.gemm import bmm, gemm, gemm_silu_mul_quantize, grouped_gemm, linear, masked_gemm
 from ._ops.moe import moe
 from ._ops.quantize import dequantize, quantize, rms_norm_quantize, silu_mul_quantize
@@ -62,4 +63,5 @@ __all__ = [
     "unpack_ue8m0",
     "unpack_weight_scales",
     "unswizzle_scales",
+    "update_weights",
 ]

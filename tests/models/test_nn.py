@@ -121,7 +121,7 @@ def test_a_static_input_scale_is_loaded_and_saturates():
 
 def test_load_state_dict_refuses_unquantized_weights_and_missing_scales():
     model = torch.nn.Sequential(Linear(128, 128, bias=False))
-    with pytest.raises(RuntimeError, match=r"0\.weight has dtype torch.float32, .* fp8blk.convert"):
+    with pytest.raises(RuntimeError, match=r"0\.weight has dtype torch.float32, .* fp8blk.update_weights"):
         model.load_state_dict({"0.weight": torch.ones(128, 128)}, strict=False)
     with pytest.raises(RuntimeError, match=r"Missing key.*0\.weight_scale_inv"):
         model.load_state_dict({"0.weight": model[0].weight})
@@ -189,3 +189,76 @@ def test_experts_with_their_own_gate_and_static_scales_are_one_graph(device, fre
     )
     layer.down_proj_activation_scale.fill_(1e-6)
     assert layer(x, ids, weights).abs().max() < 0.01
+
+
+def test_linear_follows_autocast(device):
+    layer, x = filled("linear").to(device), torch.randn(3, H, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        result = layer(x)
+    assert_same_bits(result, layer(x.bfloat16()))
+
+
+def clamped(h):
+    gate, up = h[..., :128].clamp(max=0.7), h[..., 128:].clamp(-0.7, 0.7)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
+
+@pytest.mark.parametrize("in_steps", [False, True])
+@pytest.mark.parametrize(
+    ("keywords", "rows", "function"),
+    [
+        ({"swiglu_limit": 0.7, "swiglu_alpha": 1.702, "swiglu_beta": 1.0}, 256, clamped),
+        ({"activation": "gelu_tanh"}, 256, lambda h: F.gelu(h[..., :128], approximate="tanh") * h[..., 128:]),
+        ({"activation": "relu2"}, 128, lambda h: h.relu() ** 2),
+        ({"activation": torch.tanh, "gated": False}, 128, torch.tanh),
+    ],
+)
+def test_experts_with_every_activation_and_biases(device, keywords, rows, function, in_steps):
+    w13, w2 = float_experts(128, device)
+    w13, b13, b2 = w13[:, :rows], torch.randn(E, rows, device=device), torch.randn(E, H, device=device) / 2
+    x, ids, weights = routing(device)
+    layer = Experts.from_float(w13, w2, w13_bias=b13, w2_bias=b2, **keywords)
+    layer.after_down = (lambda y, _: y) if in_steps else None
+    expected = exact_experts(x, ids, weights, w13, w2, lambda h: function(h + b13[ids]))
+    expected += (b2[ids] * weights[..., None]).sum(1)
+    assert distance(layer(x, ids, weights), expected) < 0.07
+    twin = Experts(E, H, 128, device, bias=True, **keywords)
+    twin.after_down = layer.after_down
+    twin.load_state_dict(layer.state_dict())
+    assert_same_bits(twin(x, ids, weights), layer(x, ids, weights))
+
+
+def test_experts_in_steps_pass_gradients(device):
+    w13, w2 = float_experts(128, device)
+    x, ids, weights = routing(device)
+    ids[0, 0] = -1
+    layer = Experts.from_float(w13, w2, activation=clamped)
+    inputs, grad = (x.requires_grad_(), weights.requires_grad_()), torch.randn_like(x)
+    got = torch.autograd.grad(layer(x, ids, weights), inputs, grad)
+    expected = torch.autograd.grad(exact_experts(x, ids, weights, w13, w2, clamped), inputs, grad.float())
+    assert distance(got[0], expected[0]) < 0.25  # values that cross the clamp lose their gradient
+    assert distance(got[1], expected[1]) < 0.1
+
+
+def test_mxfp4_weights(device, kind):
+    shapes = [(320, H)] if kind == "linear" else [(E, 384, H), (E, H, 192)]
+    operands = []
+    for *rows, k in shapes:
+        operands.append(torch.randint(256, (*rows, k // 2), dtype=torch.uint8, device=device))
+        operands.append(torch.randint(119, 123, (*rows, k // 32), dtype=torch.uint8, device=device))
+    layer_class, function = (Linear, fp8blk.linear) if kind == "linear" else (Experts, fp8blk.moe)
+    x, *rest = routing(device)[: 1 if kind == "linear" else 3]
+    layer = layer_class.from_quantized(*operands, block_size=(1, 32))
+    expected = function(x, *operands, *rest, block_size=(1, 32))
+    assert_same_bits(layer.half()(x, *rest), expected)
+    twin = empty(kind, block_size=(1, 32), device=device)
+    twin.load_state_dict(layer.state_dict(), strict=False)
+    assert_same_bits(twin(x, *rest), expected)
+
+    names = ["weight"] if kind == "linear" else ["gate_up_proj", "down_proj"]
+    weights = zip(operands[::2], operands[1::2], strict=True)
+    values = [fp8blk.dequantize_weight(*weight, (1, 32)) for weight in weights]
+    fp8blk.update_weights(twin, {name: w * 2 for name, w in zip(names, values, strict=True)})
+    state = twin.state_dict()
+    for name, w in zip(names, values, strict=True):
+        assert torch.equal(fp8blk.dequantize_weight(state[name], state[f"{name}_scale_inv"], (1, 32)), w * 2)

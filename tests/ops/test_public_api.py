@@ -118,13 +118,15 @@ unswizzle_scales(Tensor swizzled, SymInt rows, int groups) -> Tensor
 LAYER = "block_size=(128, 128), scale_format='fp32'"
 LAYOUTS = "input_layouts=None, output_layouts=None, use_local_output=True"
 MODEL_SIGNATURES = {
-    "convert": f"(model, *, filter=None, skip=(), {LAYER})",
+    "convert": "(model, *, filter=None, skip=(), block_size=None, scale_format=None)",
+    "update_weights": "(model, named_tensors)",
     "from_pretrained": "(name_or_folder, **kwargs)",
     "prepare_weight": "(q, scales, block_size=(128, 128))",
     "enable_fusion": "(enabled=True)",
     "nn.Linear": f"(in_features, out_features, bias=True, device=None, dtype=None, *, {LAYER})",
     "nn.Experts": f"(num_experts, hidden_size, intermediate_size, device=None, *, {LAYER}, "
-    "activation='silu')",
+    "activation='silu', swiglu_limit=None, swiglu_alpha=1.0, swiglu_beta=0.0, gated=None, bias=False, "
+    "dtype=None)",
     "parallel.ColwiseParallel": f"(*, parts=1, head_dim=None, {LAYOUTS})",
     "parallel.RowwiseParallel": f"(*, {LAYOUTS})",
     "parallel.ExpertParallel": "()",

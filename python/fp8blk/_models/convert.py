@@ -1,19 +1,26 @@
-"""Whole models: `convert` and `from_pretrained`. transformers is imported only when a model needs it."""
+"""`convert`. transformers is imported only when a model needs it."""
 
+import logging
 import os
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from .. import _scales
-from ..nn import Experts, Linear
-from ..nn._layer import CODES, QuantizedLayer, check_recipe, frozen
-from . import layer_choice
+from ..nn import Linear
+from ..nn._layer import QuantizedLayer
+from ..nn._linear import ReadLinear
+from . import forms, layer_choice, report, swapping, weight_readers
+from .dequantize import unquantized
+from .layer_choice import Choice
+from .weight_readers import Use
 
 _Model = TypeVar("_Model", bound=nn.Module)
+
+_logger = logging.getLogger("fp8blk")
 
 
 def require_extra(user: str, package: str = "transformers", extra: str = "models") -> None:
@@ -21,69 +28,149 @@ def require_extra(user: str, package: str = "transformers", extra: str = "models
         raise ModuleNotFoundError(f"{user} needs {package}; install it with pip install 'fp8blk[{extra}]'")
 
 
-def _holds_codes(module: nn.Module) -> bool:
-    return any(parameter.dtype == CODES for parameter in module.parameters(recurse=False))
-
-
-def _take_over(module: Any, scale_format: str) -> QuantizedLayer:
-    """One of transformers' FP8 layers as ours, on the same memory."""
-    block_size = module.block_size or (-1, -1)
-
-    def unscalar(scales: Tensor, *leading: int) -> Tensor:
-        return scales if module.block_size else scales.reshape(*leading, -1, 1)
-
-    if isinstance(module, nn.Linear):
-        return Linear.from_quantized(
-            module.weight,
-            unscalar(module.get_parameter("weight_scale_inv")),
-            module.bias,
-            block_size=block_size,
-            scale_format=scale_format,
-            input_scale=getattr(module, "activation_scale", None),
-        )
-    experts = Experts.from_quantized(
-        module.gate_up_proj,
-        unscalar(module.gate_up_proj_scale_inv, len(module.down_proj)),
-        module.down_proj,
-        unscalar(module.down_proj_scale_inv, len(module.down_proj)),
-        block_size=block_size,
-        scale_format=scale_format,
-        activation=layer_choice.activation_of(module),
-    )
-    for name in Experts._INPUT_SCALES:
-        if (scale := getattr(module, name, None)) is not None:
-            setattr(experts, name, frozen(scale))
-    return experts
-
-
-def _asks_for_powers_of_two(model: nn.Module, module: nn.Module) -> bool:
+def _their_recipe(model: nn.Module, module: Any) -> tuple[tuple[int, int], str]:
+    """That of one of transformers' FP8 layers."""
     config = getattr(getattr(model, "config", None), "quantization_config", None)
     asked = config.get("scale_fmt") if isinstance(config, dict) else getattr(config, "scale_fmt", None)
-    return asked == "ue8m0" or any(
-        p.dtype in _scales.EXPONENT_BYTES for p in module.parameters(recurse=False)
+    has_exponents = any(p.dtype in _scales.EXPONENT_BYTES for p in module.parameters(recurse=False))
+    bn, bk = module.block_size or (-1, -1)
+    return (bn, bk), "ue8m0" if asked == "ue8m0" or has_exponents else "fp32"
+
+
+def _take_over(model: nn.Module, module: Any, form: forms.Form) -> QuantizedLayer:
+    """One of transformers' FP8 layers as ours, on the same memory."""
+    weights: dict[str, tuple[Tensor, Tensor, Tensor | None]] = {}
+    for name in form.weights:
+        codes, scales = getattr(module, name), getattr(module, f"{name}_scale_inv")
+        input_scale = getattr(module, f"{name}_activation_scale".removeprefix("weight_"), None)
+        weights[name] = (
+            codes,
+            scales if module.block_size else scales.reshape(*codes.shape[:-2], -1, 1),
+            input_scale,
+        )
+    layer = form.build(
+        weights, {name: getattr(module, name) for name in form.biases}, *_their_recipe(model, module)
+    )
+    layer.compute_dtype = getattr(getattr(model, "config", None), "dtype", None) or layer.compute_dtype
+    return layer
+
+
+def _quantize(module: Any, form: forms.Form, block_size: Sequence[int], scale_format: str) -> QuantizedLayer:
+    weights = {
+        name: (*form.quantize(name, getattr(module, name), block_size, scale_format), None)
+        for name in form.weights
+    }
+    biases = {name: getattr(module, name) for name in form.biases}
+    layer = form.build(weights, biases, block_size, scale_format)
+    layer.compute_dtype = getattr(module, layer._WEIGHTS[0]).dtype
+    return layer
+
+
+def _check_finite(model: nn.Module, names: Iterable[str]) -> None:
+    for name in names:
+        module = model.get_submodule(name)
+        for own, weight in () if forms.holds_codes(module) else module.named_parameters(name, recurse=False):
+            is_readable = not weight.is_meta and weight.numel() > 0
+            if is_readable and not torch.stack(weight.detach().aminmax()).isfinite().all():
+                raise ValueError(
+                    f"fp8blk.convert: {own} holds NaN or Inf, expected finite values; "
+                    "repair the weight, or leave the layer out with skip"
+                )
+
+
+def _check_recipe_is_used(
+    model: nn.Module, choice: Choice, block_size: Sequence[int] | None, scale_format: str | None
+) -> None:
+    """With only FP8 layers to apply it to, a recipe must be theirs."""
+    if not all(forms.holds_codes(model.get_submodule(name)) for name in choice.names):
+        return
+    recipes = {_their_recipe(model, model.get_submodule(name)) for name in choice.names} or {
+        (layer.block_size, layer.scale_format)
+        for layer in model.modules()
+        if isinstance(layer, QuantizedLayer)
+    }
+    if recipes and not any(tuple(block_size or b) == b and scale_format in (None, s) for b, s in recipes):
+        held_block, held_format = min(recipes)
+        raise ValueError(
+            f"fp8blk.convert: the model is FP8 already, with block_size={held_block} and "
+            f"scale_format={held_format!r}, and another recipe would round it again; convert the unquantized "
+            "model, or leave those arguments out"
+        )
+
+
+def _choose(
+    model: nn.Module,
+    filter: layer_choice.Filter | None,
+    skip: str | Iterable[str],
+    block_size: Sequence[int] | None,
+    scale_format: str,
+) -> Choice:
+    convertible = layer_choice.convertible_names(model)
+    if filter is not None or not any(forms.holds_codes(model.get_submodule(name)) for name in convertible):
+        return layer_choice.choose(model, filter, skip, block_size, scale_format)
+    choice = layer_choice.choose(model, lambda _, m: forms.holds_codes(m), skip, block_size, scale_format)
+    own_block, _ = (
+        _their_recipe(model, model.get_submodule(choice.names[0]))
+        if choice.names
+        else (choice.block_size, "")
+    )
+    left = {name: reason for name, reason in choice.left.items() if reason != layer_choice.FILTERED}
+    return Choice(choice.names, own_block, left)
+
+
+def finish(model: nn.Module) -> None:
+    """The last step for a model whose FP8 layers are in place, and on their devices."""
+    uses = weight_readers.find(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = [name for name, module in modules.items() if isinstance(module, QuantizedLayer)]
+    for names in swapping.names_by_module(model, layers):
+        layer: Any = modules[names[0]]
+        use = uses.get(id(layer))
+        if use is not None and use < Use.WRITES and type(layer) in (Linear, ReadLinear):
+            layer.__class__ = ReadLinear
+            layer.shows_transposed = layer.form is not None and layer.form.weights["weight"].transposed
+        elif use in (Use.READS, Use.WRITES) and layer.form is not None:
+            swapping.swap(model, names, unquantized(layer, layer.form, layer.compute_dtype))
+            _logger.warning("%s runs in %s, as its parent works on its weight", names[0], layer.compute_dtype)
+            continue
+        layer._prepare(widen=True)
+    for module in modules.values():
+        if layers and layer_choice.is_transformers_model(module):
+            # Without it, some models take their activations' dtype from a linear layer's weight.
+            module.config._is_quantized = True
+
+
+def _refuse_saving(*_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        "fp8blk: this model's from_pretrained would read FP8 codes as values; save its state_dict(), and "
+        "load that into a converted model"
     )
 
 
-def _quantize(name: str, module: Any, block_size: Sequence[int], scale_format: str) -> QuantizedLayer:
-    layer: QuantizedLayer
-    if isinstance(module, nn.Linear):
-        layer = Linear.from_float(module, block_size=block_size, scale_format=scale_format)
+def _outermost_transformers_models(module: nn.Module) -> Iterator[nn.Module]:
+    if layer_choice.is_transformers_model(module):
+        yield module
     else:
-        layer = Experts.from_float(
-            module.gate_up_proj,
-            module.down_proj,
-            block_size=block_size,
-            scale_format=scale_format,
-            activation=layer_choice.activation_of(module),
-        )
-    for weight in layer._WEIGHTS:
-        scales = layer.get_parameter(f"{weight}_scale_inv")
-        if not scales.is_meta and _scales.to_float(scales, scales.shape[-1]).isnan().any():
-            raise ValueError(
-                f"fp8blk.convert: {f'{name}.{weight}'.lstrip('.')} holds NaN or Inf, expected finite values; "
-                "repair the weight, or leave the layer out with skip"
-            )
-    return layer
+        for child in module.children():
+            yield from _outermost_transformers_models(child)
+
+
+def _set_up_saving(model: nn.Module) -> None:
+    """Only transformers' models have a checkpoint form for FP8."""
+
+    def layers_of(module: nn.Module) -> set[int]:
+        return {id(layer) for layer in module.modules() if isinstance(layer, QuantizedLayer)}
+
+    savable: set[int] = set()
+    for inner in _outermost_transformers_models(model):
+        if layers := layers_of(inner):
+            from .checkpoints.saving import make_savable
+
+            make_savable(inner)
+            savable |= layers
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained") and layers_of(module) - savable:
+            vars(module)["save_pretrained"] = _refuse_saving
 
 
 def convert(
@@ -91,51 +178,48 @@ def convert(
     *,
     filter: layer_choice.Filter | None = None,
     skip: str | Iterable[str] = (),
-    block_size: Sequence[int] = (128, 128),
-    scale_format: str = "fp32",
+    block_size: Sequence[int] | None = None,
+    scale_format: str | None = None,
 ) -> _Model:
     """Swap a model's linear layers and experts for `fp8blk.nn`'s, in place and one at a time.
 
-    transformers' `FP8Linear` and `FP8Experts` keep their codes, scales and recipe. A transformers model can
-    then be written with its `save_pretrained`.
+    Their hooks are kept. transformers' `FP8Linear` and `FP8Experts` keep their codes, scales and recipe. A
+    transformers model can then be written with its `save_pretrained`. The logger "fp8blk.report" says how
+    much became FP8, and why the largest other parts did not.
 
     Args:
         filter: called with each convertible layer's name and module, to say whether to convert it. The
-            default leaves output heads, layers tied to an embedding, and routers; in a model that has
-            transformers' FP8 layers it takes those and no others.
+            default leaves output heads, routers, tied weights and weights that a parent reads; in a model
+            that has transformers' FP8 layers it takes those and no others.
         skip: names of more layers to leave, or parts of names: "down_proj", "layers.0", "layers.*.mlp".
-        block_size, scale_format: the recipe for layers that are not quantized yet, as for `quantize_weight`.
+        block_size: for layers that are not quantized yet, as for `quantize_weight`. By default (128, 128), or
+            smaller blocks where other programs could not read a transformers model's checkpoint in those.
+        scale_format: as for `quantize_weight`, and "fp32" by default.
 
     Returns:
         `model`, or the new layer if `model` is itself one that is swapped.
+
+    Raises:
+        ValueError: a `skip` pattern or the filter selects nothing, a weight is not finite, or the model is
+            FP8 already in another recipe. The model is then as it was.
     """
-    check_recipe("fp8blk.convert", block_size, scale_format)
-    if filter is None and any(
-        _holds_codes(model.get_submodule(n)) for n in layer_choice.convertible_names(model)
-    ):
-        filter = lambda _, module: _holds_codes(module)  # noqa: E731
-    # Names and not modules are kept, so that each old weight is freed as soon as it is replaced.
-    names_by_module: dict[int, list[str]] = {}
-    for name in layer_choice.choose(model, filter, skip):
-        names_by_module.setdefault(id(model.get_submodule(name)), []).append(name)
-
-    for names in names_by_module.values():
+    choice = _choose(model, filter, skip, block_size, scale_format or "fp32")
+    _check_recipe_is_used(model, choice, block_size, scale_format)
+    _check_finite(model, choice.names)
+    for names in swapping.names_by_module(model, choice.names):
         module = model.get_submodule(names[0])
-        if _holds_codes(module):
-            layer = _take_over(module, "ue8m0" if _asks_for_powers_of_two(model, module) else "fp32")
+        form = forms.form_of(module)
+        assert form is not None
+        if forms.holds_codes(module):
+            layer = _take_over(model, module, form)
         else:
-            layer = _quantize(names[0], module, block_size, scale_format)
-        layer.train(module.training)
-        if module is model:
+            layer = _quantize(module, form, choice.block_size, scale_format or "fp32")
+        if swapping.swap(model, names, layer) is layer:
             return layer  # type: ignore[return-value]
-        for name in names:
-            model.set_submodule(name, layer)
-
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if names_by_module and modeling and isinstance(model, modeling.PreTrainedModel):
-        from .checkpoints.saving import make_savable
-
-        make_savable(model)
+    if choice.names:
+        finish(model)
+        _set_up_saving(model)
+    report.announce(model, choice)
     return model
 
 

@@ -1,76 +1,48 @@
-"""Which of a model's modules can become FP8 layers, and which of those do unless the user says otherwise."""
+"""Which of a model's modules become FP8 layers. `convert`, `from_pretrained` and the command all ask here."""
 
-import copy
+import difflib
 import fnmatch
+import inspect
 import re
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..nn._experts import ACTIVATIONS, Activation
-from ..nn._layer import CODES, QuantizedLayer
+from ..nn._layer import QuantizedLayer, check_recipe
+from . import forms, weight_readers
+from .weight_readers import Use
 
 Filter = Callable[[str, nn.Module], bool]
 
+DEFAULT_BLOCK_SIZE = (128, 128)
+SKIPPED, FILTERED = "it matches skip", "the filter leaves it"
+
 _HEADS = {"lm_head", "head", "output", "embed_out", "score", "classifier"}
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
+_MODULE_ARGUMENTS, _NAME_ARGUMENTS = {"module", "mod", "m", "layer"}, {"name", "fqn", "n", "path"}
 
 
-def is_linear(module: nn.Module) -> bool:
-    # A subclass may compute something else, or have a parent that reads its weight.
-    return type(module) is nn.Linear or (
-        type(module).__name__ == "FP8Linear" and isinstance(module, nn.Linear)
-    )
+class Choice(NamedTuple):
+    """The modules to convert, their block size, and the reason for each one that is left."""
+
+    names: list[str]
+    block_size: tuple[int, int]
+    left: dict[str, str]
 
 
-def is_experts(module: nn.Module) -> bool:
-    """Whether it is a stack of gated MLPs in transformers' usual form, with no other weights."""
-    weights = dict(module.named_parameters(recurse=False))
-    w13, w2 = weights.get("gate_up_proj"), weights.get("down_proj")
-    if w13 is None or w2 is None or w2.dim() != 3 or isinstance(module, QuantizedLayer):
-        return False
-    others = {name for name, _ in module.named_parameters() if not name.endswith(("_scale_inv", "_scale"))}
-    return (
-        w13.shape == (w2.shape[0], 2 * w2.shape[2], w2.shape[1])
-        and others == {"gate_up_proj", "down_proj"}
-        and (w13.dtype == CODES or w13.element_size() > 1)
-        and getattr(module, "is_concatenated", True)
-        and not getattr(module, "has_post_expert_norm", False)
-        and (hasattr(module, "_apply_gate") or hasattr(module, "act_fn"))
-    )
+def is_transformers_model(model: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
 def convertible_names(model: nn.Module) -> list[str]:
-    modules = model.named_modules(remove_duplicate=False)
-    return [name for name, module in modules if is_linear(module) or is_experts(module)]
+    return [name for name, module in model.named_modules(remove_duplicate=False) if forms.form_of(module)]
 
 
-class _Gate:
-    """The gating function of an experts module, without its weights."""
-
-    def __init__(self, experts: nn.Module) -> None:
-        self.shell = copy.copy(experts)
-        self.shell._parameters = {}
-
-    def __call__(self, gate_up: Tensor) -> Tensor:
-        if hasattr(self.shell, "_apply_gate"):
-            return self.shell._apply_gate(gate_up)  # type: ignore[operator]
-        gate, up = gate_up.chunk(2, dim=-1)
-        return self.shell.act_fn(gate) * up  # type: ignore[operator]
-
-
-def activation_of(experts: nn.Module) -> Activation:
-    """The name of its activation if `moe` has it. Models clamp and cap in many ways, so it is tried out."""
-    function = _Gate(experts)
-    magnitudes = torch.logspace(-2, 5, 64, dtype=torch.float32, device="cpu")
-    gate = torch.cat([magnitudes, -magnitudes, magnitudes.flip(0)])[None]
-    up = torch.cat([magnitudes, magnitudes, -magnitudes])[None]
-    result = function(torch.cat([gate, up], dim=-1))
-    for name, activation in ACTIVATIONS.items():
-        if torch.allclose(result, activation(gate) * up, rtol=1e-5, atol=1e-6):
-            return name
-    return function
+def is_router(name: str) -> bool:
+    return not _ROUTERS.isdisjoint(name.split("."))
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -83,37 +55,135 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     )
 
 
-def must_stay_float(model: nn.Module) -> list[str]:
-    """Patterns of the modules that a transformers model wants in fp32."""
+def skip_patterns(model: nn.Module, skip: str | Iterable[str]) -> list[str]:
+    """The user's patterns, one by one. Each must match a module."""
+    patterns: list[str] = []
+    for entry in [skip] if isinstance(skip, str) else skip:
+        if not isinstance(entry, str):
+            raise ValueError(f"fp8blk: skip holds a {type(entry).__name__}, expected names of modules")
+        patterns += [entry] if entry.startswith("re:") else entry.replace(",", " ").split()
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    for pattern in patterns:
+        try:
+            if any(matches(name, [pattern]) for name in names):
+                continue
+        except re.error as error:
+            raise ValueError(
+                f"fp8blk: the skip pattern {pattern!r} is no regular expression: {error}"
+            ) from None
+        length = pattern.count(".") + 1
+        parts = [name.split(".") for name in names]
+        runs = {".".join(own[start : start + length]) for own in parts for start in range(len(own))}
+        close = difflib.get_close_matches(pattern, sorted(runs), n=1)
+        remedy = f"did you mean {close[0]!r}?" if close else "give whole parts of a name in named_modules()"
+        raise ValueError(
+            f"fp8blk: the skip pattern {pattern!r} matches no module of {type(model).__name__}; {remedy}"
+        )
+    return patterns
+
+
+def _check_filter(filter: Filter) -> None:
+    """torchao's filters take the module first, and one such as `name != "lm_head"` would pass everything."""
+    arguments = [name.strip("_") for name in inspect.signature(filter).parameters][:2]
+    if len(arguments) == 2 and (arguments[0] in _MODULE_ARGUMENTS or arguments[1] in _NAME_ARGUMENTS):
+        raise ValueError(
+            f"fp8blk: filter takes ({', '.join(arguments)}), expected (name, module); swap the two"
+        )
+
+
+def _kept_in_fp32(model: nn.Module) -> list[str]:
     lists = (getattr(model, name, None) for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
-    return [f"*{pattern.removesuffix('.weight')}*" for patterns in lists for pattern in patterns or ()]
+    return [pattern for patterns in lists for pattern in patterns or ()]
 
 
-def default_filter(model: nn.Module) -> Filter:
-    """Leaves output heads, layers tied to an embedding, and routers."""
-    left: set[int] = set()
-    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+def _default_reasons(model: nn.Module, uses: dict[int, Use]) -> Callable[[str, nn.Module], str | None]:
+    """Gives the reason to leave a module unless a filter asks for it."""
+    heads = {
+        id(get())
+        for module in model.modules()
+        if callable(get := getattr(module, "get_output_embeddings", None))
+    }
+    owners: dict[int, set[int]] = {}
     for module in model.modules():
-        if callable(get_head := getattr(module, "get_output_embeddings", None)):
-            left.add(id(get_head()))
-        if isinstance(module, nn.Linear) and id(module.weight) in embeddings:
-            left.add(id(module))
-        if isinstance(module, nn.TransformerEncoderLayer):  # its fast path reads the weights itself
-            left.update(map(id, module.children()))
-    in_float = must_stay_float(model)
+        for parameter in module.parameters(recurse=False):
+            owners.setdefault(id(parameter), set()).add(id(module))
+    in_fp32, dtype_givers = _kept_in_fp32(model), weight_readers.dtype_givers(model)
 
-    def is_chosen(name: str, module: nn.Module) -> bool:
-        parts = name.split(".")
-        is_head = parts[-1] in _HEADS and not any(part.isdecimal() for part in parts)
-        return not (id(module) in left or is_head or _ROUTERS & set(parts) or matches(name, in_float))
+    def reason(name: str, module: nn.Module) -> str | None:
+        parts, weights = name.split("."), [id(p) for p in module.parameters(recurse=False) if p.dim() > 1]
+        if id(module) in heads or (parts[-1] in _HEADS and not any(part.isdecimal() for part in parts)):
+            return "it is an output head"
+        if any(part.startswith("lora_") for part in parts):
+            return "it is an adapter"
+        if is_router(name):
+            return "it is a router"
+        if any(len(owners[weight]) > 1 for weight in weights):
+            return "its weight is tied to another module's"
+        if matches(name, in_fp32):
+            return "transformers keeps it in fp32"
+        if uses.get(id(module)) is Use.READS:
+            return "a parent or a hook reads its weight"
+        if dtype_givers.intersection(weights):
+            return "the model takes its dtype from its weight"
+        return None
 
-    return is_chosen
+    return reason
 
 
-def choose(model: nn.Module, filter: Filter | None, skip: str | Iterable[str]) -> list[str]:
-    is_chosen = filter or default_filter(model)
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    names = convertible_names(model)
-    return [
-        name for name in names if not matches(name, patterns) and is_chosen(name, model.get_submodule(name))
-    ]
+def choose(
+    model: nn.Module,
+    filter: Filter | None,
+    skip: str | Iterable[str],
+    block_size: Sequence[int] | None = None,
+    scale_format: str = "fp32",
+    *,
+    also_skip: Iterable[str] = (),
+    is_portable: bool = True,
+) -> Choice:
+    """The model may be on the meta device.
+
+    Args:
+        also_skip: a config's patterns, which need match nothing.
+        is_portable: whether other programs are to read a checkpoint of the result.
+    """
+    check_recipe("fp8blk", DEFAULT_BLOCK_SIZE if block_size is None else block_size, scale_format)
+    patterns = [*skip_patterns(model, skip), *also_skip]
+    if filter is not None:
+        _check_filter(filter)
+    uses = weight_readers.find(model)
+    default_reason = _default_reasons(model, uses)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    reasons: dict[int, str] = {}
+    candidates, is_filter_met = [], False
+    for name, module in modules.items():
+        form = forms.examine(module)
+        if form is None and not isinstance(module, QuantizedLayer):
+            continue
+        is_wanted = filter is None or filter(name, module)
+        is_filter_met |= bool(is_wanted) and not isinstance(form, str)
+        if form is None:
+            continue
+        candidates.append(name)
+        if matches(name, patterns):
+            reasons[id(module)] = SKIPPED
+        elif not is_wanted:
+            reasons[id(module)] = FILTERED
+        elif isinstance(form, str):
+            reasons[id(module)] = form
+        elif uses.get(id(module)) is Use.WRITES:
+            reasons[id(module)] = "a parent or a hook changes its weight"
+        elif uses.get(id(module)) is Use.READS and "weight" not in form.weights:
+            reasons[id(module)] = "a parent or a hook reads its weights"
+        elif filter is None and (reason := default_reason(name, module)):
+            reasons[id(module)] = reason
+    if filter is not None and not is_filter_met:
+        raise ValueError(
+            f"fp8blk: filter selects no layer of {type(model).__name__} that can be converted; "
+            f"it is called as filter(name, module), with names such as {next(iter(candidates), '')!r}"
+        )
+
+    # A module that has several names is converted under all of them or none.
+    left = {name: reasons[id(modules[name])] for name in candidates if id(modules[name]) in reasons}
+    names = [name for name in candidates if name not in left]
+    block = None if block_size is None else (block_size[0], block_size[1])
+    return Choice(names, block or DEFAULT_BLOCK_SIZE, left)

@@ -90,7 +90,7 @@ def by_column(
 
 def by_row(layer: Linear, rank: int, world_size: int) -> None:
     def has_gpu_groups(ranks: int) -> bool:
-        bk = _shards.block_size(layer.weight.shape, 1, ranks, layer.block_size)[1]
+        bk = _shards.block_size((layer.out_features, layer.in_features), 1, ranks, layer.block_size)[1]
         return bk == layer.block_size[1] or bk % _GPU_GROUP_MULTIPLE == 0
 
     on_gpu = layer.weight.is_cuda
@@ -108,7 +108,11 @@ def by_row(layer: Linear, rank: int, world_size: int) -> None:
         world_size=world_size,
         block_size=layer.block_size,
     )
-    layer.weight, layer.weight_scale_inv, layer.in_features = frozen(codes), frozen(scales), codes.shape[1]
+    layer.weight, layer.weight_scale_inv, layer.in_features = (
+        frozen(codes),
+        frozen(scales),
+        layer.in_features // world_size,
+    )
     if layer.bias is not None and rank != 0:  # the ranks' results are summed
         layer.bias = frozen(torch.zeros_like(layer.bias))
 
@@ -130,7 +134,7 @@ def by_expert(layer: Experts, rank: int, world_size: int) -> None:
         )
         setattr(layer, name, frozen(codes))
         setattr(layer, f"{name}_scale_inv", frozen(scales))
-    for name in layer._INPUT_SCALES:
-        if (static := getattr(layer, name)) is not None:
-            setattr(layer, name, frozen(static.chunk(world_size)[rank].clone()))
+    for name in (*layer._INPUT_SCALES, *layer._BIASES):
+        if (by_id := getattr(layer, name)) is not None:
+            setattr(layer, name, frozen(by_id.chunk(world_size)[rank].clone()))
     layer.num_experts //= world_size

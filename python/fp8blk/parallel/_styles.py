@@ -14,7 +14,9 @@ from torch.distributed.tensor import parallel as torch_parallel
 
 from .._ops.expectations import Refusal
 from ..nn import Experts, Linear
+from ..nn._experts import BatchedExperts
 from ..nn._layer import QuantizedLayer
+from ..nn._linear import GroupedLinear, ReadLinear
 from . import _splits
 
 
@@ -44,16 +46,22 @@ def _splitting(
     with _naming(style, layer):
         if mesh.ndim != 1:
             raise Refusal(f"needs a mesh of one dimension, not {mesh.ndim}; pass one, such as mesh['tp']")
+        if isinstance(layer, (GroupedLinear, ReadLinear)):
+            raise Refusal("is grouped, or has a parent that reads its whole weight; leave it whole")
         if layer._is_shard:
             raise Refusal("is split already; let one entry of the plan match it")
         if not any(parameter.is_meta for parameter in layer.parameters()):
             layer.to(mesh.device_type)
+            layer._unprepare()
             if style.src_data_rank is not None:
                 for parameter in layer.parameters():
                     parameter.data = parameter.data.contiguous()
                     as_bytes = parameter.data.view(-1).view(torch.uint8)  # gloo has no FP8
                     dist.broadcast(as_bytes, group=mesh.get_group(), group_src=style.src_data_rank)
-        yield
+        try:
+            yield
+        finally:
+            layer._prepare(widen=True)
     layer._is_shard = mesh.size() > 1
 
 
@@ -176,6 +184,8 @@ class ExpertParallel(torch_parallel.ParallelStyle):
             with _naming(self, module):
                 raise Refusal("is not a fp8blk.nn.Experts; call fp8blk.convert first")
         with _splitting(self, module, device_mesh):
+            if isinstance(module, BatchedExperts) or module.after_down is not None:
+                raise Refusal("has experts that are not called by id, or a norm after them; leave it whole")
             _splits.by_expert(module, device_mesh.get_local_rank(), device_mesh.size())
         first = device_mesh.get_local_rank() * module.num_experts
 

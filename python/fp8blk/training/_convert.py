@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from .. import _scales
-from .._models import layer_choice
+from .._models import forms, layer_choice
 from .._ops import expectations as expect
+from ..nn import Experts as FrozenExperts
 from ..nn._layer import refusing_as
 from ._experts import moe
 from ._linear import linear
@@ -50,16 +51,23 @@ def _has_master_weights(module: nn.Module) -> bool:
 
 def _convert_layer(module: Any) -> bool:
     # Changing the class keeps the parameters, the hooks and every reference to the layer.
-    if not _has_master_weights(module) or "forward" in vars(module):
+    form = forms.form_of(module)
+    if form is None or not _has_master_weights(module) or "forward" in vars(module):
         return False
     if type(module) is nn.Linear:
         module.__class__ = Linear
-        return True
-    if layer_choice.is_experts(module) and isinstance(activation := layer_choice.activation_of(module), str):
+    elif (
+        form.layer_class is FrozenExperts
+        and form.weights.get("gate_up_proj") == (False, "stacked")
+        and isinstance(form.keywords["activation"], str)
+        and not (form.biases or form.after_down)
+    ):
         module.__class__ = Experts
-        module.moe_keywords = {"activation": activation}
-        return True
-    return False
+        module.moe_keywords = form.keywords
+    else:
+        return False
+    module.form = form  # so that `fp8blk.convert` knows it afterwards
+    return True
 
 
 def convert(
@@ -83,8 +91,10 @@ def convert(
     """
     with refusing_as("fp8blk.training.convert"):
         expect.choice("scale_format", scale_format, _scales.FORMATS)
-    left = []
-    for name in layer_choice.choose(model, filter, skip):
+    choice = layer_choice.choose(model, filter, skip, is_portable=False)
+    left = [name for name in choice.left if isinstance(forms.examine(model.get_submodule(name)), str)]
+    left = [name for name in left if choice.left[name] not in (layer_choice.SKIPPED, layer_choice.FILTERED)]
+    for name in choice.names:
         module: Any = model.get_submodule(name)
         if isinstance(module, (Linear, Experts)) or _convert_layer(module):
             module.scale_format = scale_format

@@ -14,7 +14,8 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from .. import layer_choice
+from ...nn import Experts, Linear
+from .. import forms, layer_choice
 from .files import CONFIG, read_json
 from .recipes import pop_quantization
 
@@ -62,7 +63,7 @@ def weight_shapes(path: Path) -> list[tuple[int, ...]]:
     content = read_json(path)
     pop_quantization(content)
     model = make_skeleton(path, make_config(path, content)[0])
-    layers = map(model.get_submodule, layer_choice.choose(model, None, ()))
+    layers = map(model.get_submodule, layer_choice.choose(model, None, ()).names)
     return list(
         dict.fromkeys(tuple(w.shape[-2:]) for layer in layers for w in layer.parameters() if w.dim() > 1)
     )
@@ -133,11 +134,14 @@ def find_places(model: Any, names: Iterable[str]) -> dict[str, Place]:
 
 def weights_by_layer(model: Any, places: dict[str, Place]) -> dict[str, list[str]]:
     """The names of the weights of each layer that can be made from them directly."""
-    in_float = layer_choice.must_stay_float(model)
     layers: dict[str, list[str]] = {
         layer: []
-        for layer in layer_choice.convertible_names(model)
-        if not layer_choice.matches(layer, in_float)
+        for layer, module in model.named_modules()
+        if (form := forms.form_of(module))
+        and form.layer_class in (Linear, Experts)
+        and list(form.weights.values()) in ([(False, None)], [(False, "stacked"), (False, None)])
+        and form.biases in ((), ("bias",))
+        and form.after_down is None
     }
     for name, place in places.items():
         if place.layer in layers and place.parameter != "bias":

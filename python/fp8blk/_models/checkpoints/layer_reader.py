@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...nn import Experts, Linear, _expert_scales
 from ...nn._layer import QuantizedLayer, bits, frozen
-from .. import layer_choice
+from .. import forms
 from . import weights
 from .recipes import Recipe
 from .source import Source
@@ -32,13 +32,12 @@ class LayerReader:
             "block_size": self.recipe.block_size,
             "scale_format": self.recipe.scale_format,
         }
-        if layer_choice.is_linear(module):
+        if (form := forms.form_of(module)) is None or "weight" in form.weights:
             w = self._weight(self.source.layers[name][0])
             return Linear.from_quantized(w.codes, w.scales, bias, input_scale=w.input_scale, **recipe)
         w13, w2 = (self._stack(name, module, parameter) for parameter in Experts._WEIGHTS)
-        activation = layer_choice.activation_of(module)
         experts = Experts.from_quantized(
-            w13.codes, w13.scales, w2.codes, w2.scales, activation=activation, **recipe
+            w13.codes, w13.scales, w2.codes, w2.scales, **form.keywords, **recipe
         )
         for scale_name, weight in zip(Experts._INPUT_SCALES, (w13, w2), strict=True):
             if weight.input_scale is not None:

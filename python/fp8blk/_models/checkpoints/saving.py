@@ -12,6 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...nn import Experts, Linear, _expert_scales
 from ...nn._layer import QuantizedLayer, bits
+from ..dequantize import dequantize
 from . import architecture
 from .recipes import written_config
 from .weights import Weight, to_stored
@@ -60,6 +61,9 @@ class _Quantizer(HfQuantizer):
             for weight_name, weight in _weights(model, name, layer, matrix_names):
                 state |= to_stored(weight_name, weight, config)
         return state, {}
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        return dequantize(model, dtype)
 
     def is_serializable(self) -> bool:
         return True

@@ -40,7 +40,7 @@ class Source:
         check_recipe("fp8blk.from_pretrained", block_size, scale_format)
         chosen = [
             layer
-            for layer in layer_choice.choose(self.skeleton, filter, skip)
+            for layer in layer_choice.choose(self.skeleton, filter, skip).names
             if layer in self.layers and not layer_choice.matches(layer, self.recipe.skip)
         ]
         if not chosen:

@@ -113,8 +113,12 @@ def _keeps_memory(q: Tensor, scales: Tensor, to: Sequence[int]) -> bool:
 @torch.no_grad()
 def keeps_bound(q: Tensor, scales: Tensor, block_size: Sequence[int], to: Sequence[int]) -> bool:
     """Whether `shift` would change no row by more than `MOST_ROW_CHANGE`."""
-    bands = (band for matrix in matrices(q, scales) for band in _shift_bands(*matrix, block_size, to))
+    bands = (band for codes, old in matrices(q, scales) for band in _shift_bands(codes, old, block_size, to))
     return all(band.worst_row_change <= MOST_ROW_CHANGE for band in bands)
+
+
+def has_values(q: Tensor) -> bool:
+    return not (q.is_meta or is_fake(q) or q.numel() == 0)
 
 
 def _faster_block_sizes(q: Tensor, block_size: Sequence[int]) -> list[tuple[int, int]]:
@@ -122,7 +126,7 @@ def _faster_block_sizes(q: Tensor, block_size: Sequence[int]) -> list[tuple[int,
     bn, bk = block_size
     if _formats.format_of(q) is not _formats.E4M3 or bk == -1 or _WIDTH % bk != 0:
         return []
-    if q.is_meta or is_fake(q) or q.numel() == 0:
+    if not has_values(q):
         return []
     if (bn, bk) == (1, 32) and architecture(q.device) == "sm100":
         return []  # Blackwell's tensor cores take MXFP8 as it is

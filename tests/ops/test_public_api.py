@@ -127,6 +127,12 @@ MODEL_SIGNATURES = {
     "nn.Experts": f"(num_experts, hidden_size, intermediate_size, device=None, *, {LAYER}, "
     "activation='silu', swiglu_limit=None, swiglu_alpha=1.0, swiglu_beta=0.0, gated=None, bias=False, "
     "dtype=None)",
+    "training.linear": "(x, weight, bias=None, *, scale_format='fp32', keep_weight_codes=True)",
+    "training.moe": "(x, w13, w2, topk_ids, topk_weights, *, activation='silu', routed_scaling_factor=1.0, "
+    f"apply_router_weight_on_input=False, combine=True, {EXPERT_EXTRAS}, keep_weight_codes=True)",
+    "training.weight_gradient": "(grad, x, offsets=None, *, add_to=None, out_dtype=torch.bfloat16, "
+    "scale_format='fp32')",
+    "training.convert": "(model, *, filter=None, skip=(), scale_format='fp32')",
     "parallel.ColwiseParallel": f"(*, parts=1, head_dim=None, {LAYOUTS})",
     "parallel.RowwiseParallel": f"(*, {LAYOUTS})",
     "parallel.ExpertParallel": "()",
@@ -177,6 +183,8 @@ def test_names():
     models = {name.partition(".")[0] for name in MODEL_SIGNATURES} - set(SUBMODULES)
     assert public == {*OPS, *models, "build_info", "config"} == set(fp8blk.__all__) - {"__version__"}
     assert {name for name in vars(fp8blk.nn) if not name.startswith("_")} == {"Experts", "Linear"}
+    training = {"Experts", "Linear", "convert", "linear", "moe", "weight_gradient"}
+    assert {name for name in vars(fp8blk.training) if not name.startswith("_")} == training
     styles = {"ColwiseParallel", "ExpertParallel", "RowwiseParallel"}
     assert {name for name in vars(parallel) if not name.startswith("_")} == styles
     assert Path(fp8blk.__file__).with_name("py.typed").exists()
@@ -205,9 +213,13 @@ def test_modules():
     def public(package):
         return {module.name for module in pkgutil.iter_modules(package.__path__) if module.name[0] != "_"}
 
-    assert public(fp8blk) - {"libfp8blk"} == {"nn", *SUBMODULES}  # pkgutil takes the library for a module
+    assert public(fp8blk) - {"libfp8blk"} == {
+        "nn",
+        "training",
+        *SUBMODULES,
+    }  # pkgutil takes the library for a module
     assert public(fp8blk.hosts) == {"deep_gemm"}
-    assert not public(fp8blk.nn) | public(parallel) | public(deep_gemm)
+    assert not public(fp8blk.nn) | public(fp8blk.training) | public(parallel) | public(deep_gemm)
 
 
 def test_no_other_op_is_public():

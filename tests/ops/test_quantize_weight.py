@@ -96,9 +96,10 @@ def test_dequantize(device, scale_dtype):
         assert_same_bits(w, values.float().to(dtype), f"{shape} {block_size} {striding} {dtype}")
 
 
-def test_packed_scales_are_read_from_each_blocks_first_row(device):
+@pytest.mark.gpu
+def test_a_gpu_reads_packed_scales_from_each_blocks_first_row():
     q, scales, values = random_operand(
-        200, 256, device=device, block_size=(128, 128), scale_dtype=torch.int32
+        200, 256, device="cuda", block_size=(128, 128), scale_dtype=torch.int32
     )
     scales[1:128] = scales[129:] = -1
     assert_same_bits(fp8blk.dequantize_weight(q, scales, dtype=torch.float32), values.float())

@@ -142,14 +142,24 @@ def test_shards_are_lossless(device, shape, dim):
         assert_same_bits(got, values.chunk(3, dim)[rank], f"{block_size} {scales.dtype} rank {rank}")
 
 
-def test_packed_scales_are_read_from_each_blocks_first_row(device):
-    q, scales, values = random_operand(
-        384, 256, device=device, block_size=(128, 128), scale_dtype=torch.int32
-    )
-    scales[torch.arange(384, device=device) % 128 != 0] = -1
-    shard = fp8blk.shard_weight(q, scales, dim=0, rank=1, world_size=2)
-    assert_same_bits(fp8blk.dequantize_weight(*shard, dtype=torch.float32), values[192:].float())
-    assert torch.equal(oracle.values(q, fp8blk.unpack_weight_scales(q, scales), (128, 128)), values)
+@pytest.mark.parametrize(
+    "call",
+    [
+        fp8blk.dequantize_weight,
+        fp8blk.unpack_weight_scales,
+        fp8blk.prepare_weight,
+        lambda q, scales: fp8blk.shard_weight(q, scales, dim=0, rank=1, world_size=2),
+        lambda q, scales: fp8blk.linear(torch.ones(2, 256), q, scales),
+    ],
+)
+def test_packed_scales_of_a_lower_block_are_refused(call):
+    w = torch.randn(200, 256).clamp(-1, 1)
+    w[130] *= 8
+    q, scales = fp8blk.quantize_weight(w, (1, 128), scale_format="ue8m0")
+    with pytest.raises(RuntimeError, match=r"scales\[130\] has other scales than row 128, expected the same"):
+        call(q, scales)
+    scales[130] = scales[128] | 0x7F000000  # a spare byte may hold anything
+    call(q, scales)
 
 
 def test_fnuz_of_every_code(device):

@@ -12,6 +12,7 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 UNPACKED_SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu, torch.uint8)
 SCALE_DTYPES = (*UNPACKED_SCALE_DTYPES, torch.int32)
 
+_WEIGHT_ARGUMENTS = {"q": "scales", "w": "w_scales", "w13": "w13_scales", "w2": "w2_scales"}
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
@@ -168,6 +169,30 @@ def weight_scales(name: str, scales: Tensor, codes_name: str, q: Tensor, size: S
     )
     expected = _scales.weight_shape(_formats.weight_shape(q), size, packed)
     shape(name, scales, expected, remedy, **{codes_name: q.shape}, block_size=size)
+
+
+def one_scale_a_block(name: str, scales: Tensor, q: Tensor, size: Sequence[int]) -> None:
+    """Packed scales have the same shape for every `bn`, so only their values can show a wrong one."""
+    n, k = _formats.weight_shape(q)[-2:]
+    height, groups = _scales.block_width(n, size[0]), _scales.block_count(k, size[1])
+    if scales.dtype != torch.int32 or height == 1 or scales.numel() == 0:
+        return
+    first_rows = torch.arange(n, device=scales.device) // height * height
+    differences = (scales ^ scales[..., first_rows, :]).reshape(-1).view(torch.uint8)
+    wrong = differences.view(*scales.shape[:-1], -1)[..., :groups].any(-1).nonzero()
+    if len(wrong):
+        index = wrong[0].tolist()
+        raise Refusal(
+            f"{name}{index} has other scales than row {index[-1] // height * height}, expected the same in "
+            f"all rows of a block of {show(size)}; pass the block_size that the weight was quantized with"
+        )
+
+
+def packed_weight_scales(arguments: Mapping[str, Any]) -> None:
+    """For any op's checked arguments. A GPU's scales are not read."""
+    for codes_name, name in _WEIGHT_ARGUMENTS.items():
+        if "block_size" in arguments and name in arguments and arguments[name].is_cpu:
+            one_scale_a_block(name, arguments[name], arguments[codes_name], arguments["block_size"])
 
 
 def per_expert(name: str, counts: Tensor, owner_name: str, owner: Tensor) -> None:

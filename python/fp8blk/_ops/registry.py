@@ -70,6 +70,8 @@ def define(
         expectations.one_device(operands)
         _check_options(operands.pop("options", _config.AMBIENT))
         check(**operands)
+        if values:
+            expectations.packed_weight_scales(operands)
         if values and check_values:
             check_values(**operands)
         return arguments

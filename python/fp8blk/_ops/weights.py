@@ -121,6 +121,8 @@ def prepare_weight(
     try:
         expect.one_device({"q": q, "scales": scales})
         check_quantized_weight(q, scales, block_size)
+        if _preparation.has_values(q):
+            expect.one_scale_a_block("scales", scales, q, block_size)
     except Refusal as reason:
         raise RuntimeError(f"fp8blk.prepare_weight: {reason}") from None
     to = _preparation.choose_block_size([(q, scales)], block_size)

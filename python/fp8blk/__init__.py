@@ -4,7 +4,8 @@ from . import nn, training
 from ._config import config
 from ._fusion import enable_fusion
 from ._library import build_info
-from ._models.convert import convert, from_pretrained
+from ._models.convert import convert
+from ._models.pretrained import from_pretrained
 from ._models.update_weights import update_weights
 from ._ops.gemm import bmm, gemm, gemm_silu_mul_quantize, grouped_gemm, linear, masked_gemm
 from ._ops.moe import moe

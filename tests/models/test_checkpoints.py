@@ -5,7 +5,13 @@ import re
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    FineGrainedFP8Config,
+    LlamaModel,
+    Qwen3MoeForSequenceClassification,
+)
 
 import fp8blk
 from support.oracle import assert_same_bits
@@ -44,6 +50,18 @@ def compressed(strategy, static=False, **weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, "ignore": ["lm_head"]}
 
 
+def rotation(location):
+    return {
+        "config_groups": {"R": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": location}]}}
+    }
+
+
+def quark(scheme, is_dynamic):
+    weight = {"dtype": "fp8_e4m3", "qscheme": scheme, "ch_axis": 0, "is_dynamic": False}
+    layer = {"weight": weight, "input_tensors": weight | {"is_dynamic": is_dynamic}, "bias": None}
+    return {"quant_method": "quark", "global_quant_config": layer, "exclude": ["lm_head"], "export": {}}
+
+
 def as_e8m0(scales):
     return scales.to(torch.float8_e8m0fnu)
 
@@ -80,6 +98,17 @@ FORMS = {
     "MXFP8": form({"quant_method": "mxfp8"}, store=as_bytes, block=(1, 32), rounding="pow2"),
     "ModelOpt": form(
         {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, "weight_scale", lambda s: s[:, None, :, None]
+    ),
+    "fbgemm": form(
+        {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, "weight_scale", block=(1, -1)
+    ),
+    "quark": form(quark("per_channel", True), "weight_scale", torch.flatten, (1, -1)),
+    "Mistral": form(
+        {"quant_method": "fp8", "activation_scheme": "static"},
+        "qscale_weight",
+        torch.squeeze,
+        (-1, -1),
+        inputs="qscale_act",
     ),
     "per tensor": form(
         {"quant_method": "fp8", "activation_scheme": "static"},
@@ -191,8 +220,10 @@ def test_generate_follows_the_saved_generation_config(device, tmp_path):
 
 def test_experts_stored_as_stacks(bf16, tmp_path):
     make_model("ragged_moe").save_pretrained(tmp_path / "stacks", save_original_format=False)
-    expected = fp8blk.from_pretrained(bf16["ragged_moe"]).state_dict()
-    assert_same_tensors(fp8blk.from_pretrained(tmp_path / "stacks").state_dict(), expected)
+    expected = fp8blk.from_pretrained(bf16["ragged_moe"], block_size=(128, 128)).state_dict()
+    assert_same_tensors(
+        fp8blk.from_pretrained(tmp_path / "stacks", block_size=(128, 128)).state_dict(), expected
+    )
     write_checkpoint(
         tmp_path / "fp8", read_config(tmp_path / "stacks") | {"quantization_config": FP8}, expected
     )
@@ -232,7 +263,7 @@ def test_we_read_what_transformers_writes(bf16, tmp_path, monkeypatch, kind):
 @pytest.fixture(scope="module")
 def fp8(bf16, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fp8")
-    fp8blk.from_pretrained(bf16["ragged_moe"], skip="q_proj").save_pretrained(folder)
+    fp8blk.from_pretrained(bf16["ragged_moe"], skip="q_proj", block_size=(128, 128)).save_pretrained(folder)
     return folder
 
 
@@ -244,7 +275,12 @@ def fp8(bf16, tmp_path_factory):
         {"weight_block_size": [128.0, "128"], "modules_to_not_convert": None, "scale_fmt": None},
         {"Quant_Method": "FP8", "fmt": "E4M3", "activation_scheme": "Dynamic", "scale_fmt": "Float"},
         FP8 | {"ignored_layers": ["lm_head", "q_proj"]},
-        FP8 | {"ignore": ["re:.*q_proj"], "unheard_of": 1},
+        FP8 | {"ignore": ["re:.*q_proj"], "unheard_of": None, "version": "1"},
+        compressed("block", block_structure=[128, 128]) | {"transform_config": rotation("weight_input")},
+        {"quant_method": "compressed-tensors", "config_groups": {"FP8_BLOCK": ["Linear"]}},
+        {"quant_method": "modelopt", "quantization": {"quant_algo": "FP8_BLOCK_SCALES"}},
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": {LAYER: {"quant_algo": "FP8_PB_WO"}}},
+        {"quant_method": "auto-round", "data_type": "fp", "bits": 8, "group_size": [128, 128], "iters": 0},
         compressed("BLOCK", block_structure="128x128") | {"quant_method": "Compressed_Tensors"},
     ],
 )
@@ -369,9 +405,38 @@ def test_a_missing_weight_is_not_made_up(fp8, tmp_path, name, complaint):
         ({"quantization_config": FP8 | {"weight_block_size": 128}}, "weight_block_size is 128, expected two"),
         ({"quantization_config": compressed("channel", type="int")}, 'group_0.weights.type is "int"'),
         ({"quantization_config": {"quant_algo": "NVFP4"}}, 'quant_algo is "NVFP4"'),
+        (
+            {"quantization_config": FP8 | {"online_rotation": True}},
+            "online_rotation is true, expected no such",
+        ),
+        ({"quantization_config": compressed("channel", actorder="group")}, "weights.actorder"),
+        ({"quantization_config": compressed("channel", permuted=1)}, "weights.permuted is 1"),
+        (
+            {"quantization_config": compressed("channel") | {"transform_config": rotation("input")}},
+            r"transform_config.config_groups.R.apply\[0\].location",
+        ),
+        (
+            {
+                "quantization_config": compressed("channel")
+                | {"sparsity_config": {"format": "sparse-24-bitmask"}}
+            },
+            "sparsity_config.format",
+        ),
+        (
+            {"quantization_config": {"quant_method": "quark", "algo_config": [{"name": "rotation"}]}},
+            "algo_config",
+        ),
+        ({"quantization_config": {"quant_algo": "FP8", "pre_quant_scale": True}}, "pre_quant_scale"),
         ({"hidden_act": "SILU"}, "does not know hidden_act 'SILU'"),
         ({"quantization_config": "fp8"}, "expected a JSON object"),
-        ({"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config"}}, "runs no code"),
+        (
+            {
+                "model_type": "homemade",
+                "architectures": ["Homemade"],
+                "auto_map": {"AutoConfig": "code.Config"},
+            },
+            "runs no code",
+        ),
     ],
 )
 def test_an_unknown_config_is_named(fp8, tmp_path, change, complaint):
@@ -402,12 +467,72 @@ def test_damaged_and_missing_files(tmp_path):
         fp8blk.from_pretrained(tmp_path / "nowhere")
 
 
-def test_nothing_is_requantized_and_mixed_recipes_are_not_saved(fp8, tmp_path):
+def test_nothing_is_requantized(fp8):
     with pytest.raises(ValueError, match="quantized already"):
         fp8blk.from_pretrained(fp8, block_size=(1, 128))
-    model = fp8blk.convert(fp8blk.from_pretrained(fp8), block_size=(1, 128))
-    with pytest.raises(ValueError, match="2 recipes"):
-        model.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"),
+    [
+        (f"{LAYER}.pre_quant_scale", "is nothing that"),
+        (f"{LAYER}.weight_scale_2", "is nothing that"),
+        (f"{LAYER}.bias", "is nothing that"),
+        (f"{EXPERT}.weight_g_idx", "is nothing that"),
+        ("model.layers.0.extra_norm.weight", "is nothing that"),
+        ("lm_head.pre_quant_scale", "is nothing that"),
+        (f"{LAYER}.weight_zero_point", "is not zero"),
+    ],
+)
+def test_a_tensor_that_would_go_unused_is_refused(fp8, tmp_path, name, complaint):
+    write_checkpoint(tmp_path, read_config(fp8), read_tensors(fp8) | {name: torch.ones(4)})
+    with pytest.raises(ValueError, match=f"{name} {complaint}"):
+        fp8blk.from_pretrained(tmp_path)
+
+
+def test_what_only_servers_use_is_saved_again(fp8, tmp_path):
+    tensors = read_tensors(fp8)
+    tensors |= {
+        name.replace(".1.", ".2.", 1): t.clone() for name, t in tensors.items() if "layers.1." in name
+    }
+    tensors |= {f"model.layers.0.self_attn.{x}_scale": torch.tensor(0.03) for x in "kv"}
+    tensors[f"{LAYER}.input_scale"] = torch.tensor(0.5)
+    config = read_config(fp8)
+    config["quantization_config"]["kv_cache_scheme"] = "static"
+    fp8blk.from_pretrained(write_checkpoint(tmp_path / "first", config, tensors)).save_pretrained(tmp_path)
+    assert_same_tensors(read_tensors(tmp_path), tensors)
+    written = read_config(tmp_path)["quantization_config"]
+    assert written["kv_cache_scheme"] == "static"
+    assert "model.layers.2.self_attn.qkv_proj" in written["modules_to_not_convert"]
+
+
+def test_several_recipes_and_some_input_scales_survive_saving(tmp_path):
+    model = fp8blk.convert(make_model("moe"), skip="self_attn")
+    fp8blk.convert(model, skip="layers.0", block_size=(1, -1), scale_format="pow2")
+    fp8blk.convert(model, block_size=(1, 32), scale_format="ue8m0")
+    model.get_submodule(LAYER).input_scale = torch.nn.Parameter(torch.tensor(0.01), requires_grad=False)
+    model.save_pretrained(tmp_path)
+    again = fp8blk.from_pretrained(tmp_path)
+    assert len(again.config.quantization_config["config_groups"]) == 4
+    assert_same_tensors(again.state_dict(), model.state_dict())
+    assert_same_bits(logits(again), logits(model))
+
+
+def test_the_model_class(fp8):
+    whole, base = fp8blk.from_pretrained(fp8), fp8blk.from_pretrained(fp8, AutoModel)
+    assert_same_tensors(base.state_dict(), whole.model.state_dict())
+    classifier = fp8blk.from_pretrained(fp8, model_class=Qwen3MoeForSequenceClassification, num_labels=3)
+    assert (
+        classifier.score.weight.shape == (3, 192)
+        and fp8_layers(classifier).keys() == fp8_layers(whole).keys()
+    )
+    with pytest.raises(ValueError, match="qwen3_moe, which LlamaModel is not for"):
+        fp8blk.from_pretrained(fp8, LlamaModel)
+
+
+def test_an_unknown_model_type_with_a_known_architecture(fp8, tmp_path):
+    write_checkpoint(tmp_path, read_config(fp8) | {"model_type": "rebranded"}, read_tensors(fp8))
+    assert_same_bits(logits(fp8blk.from_pretrained(tmp_path)), logits(fp8blk.from_pretrained(fp8)))
 
 
 def test_one_ranks_share_is_not_saved_as_a_checkpoint(tmp_path):

@@ -126,7 +126,7 @@ def test_experts_keep_their_activation(name, activation):
 
 @pytest.mark.parametrize("kind", ["llama", "moe"])
 def test_transformers_fp8_layers_are_taken_over_without_requantizing(kind):
-    skip = ["lm_head", "model.layers.0.self_attn.q_proj"]
+    skip = ["lm_head", "model.layers.0.self_attn.o_proj"]
     ours = fp8blk.convert(make_model(kind), skip=skip)
     theirs = replace_with_fp8_linear(make_model(kind), skip, FineGrainedFP8Config(), pre_quantized=True)
     theirs.load_state_dict(ours.state_dict(), assign=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -70,16 +71,39 @@ def test_quantize_writes_an_ordinary_folder_and_reports(source, tmp_path, capsys
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
+        "weight_block_size": [32, 32],
         "modules_to_not_convert": ["lm_head"],
     }
     assert "100%" in progress and "Quantized 14 of 20 tensors" in output and "1.2 MB -> 0.6 MB" in output
-    worst = re.findall(r"^  (\S+)%  (\S+)$", output, re.MULTILINE)
-    assert len(worst) == 5 and worst == sorted(worst, key=lambda line: line[0], reverse=True)
-    percent, name = worst[0]
-    exact, written = read_tensors(source)[name].float(), read_tensors(tmp_path)
-    error = fp8blk.dequantize_weight(written[name], written[f"{name}_scale_inv"], dtype=torch.float32) - exact
-    assert float(percent) == pytest.approx(100 * float(error.norm() / exact.norm()), abs=0.006)
+    assert "in blocks of 32x32" in output and "transformers" not in progress and "vLLM" not in progress
+
+
+def test_quantize_says_first_who_would_refuse_the_folder(source, tmp_path, capsys):
+    assert run("quantize", source, tmp_path, "--block-size", "128x128") == 0
+    before = capsys.readouterr().err.partition("Quantizing")[0]
+    assert "warning: vLLM refuses it, as it merges model.layers.0." in before
+
+
+def test_quantize_copies_or_names_every_other_file(source, tmp_path, capsys):
+    folder = shutil.copytree(source, tmp_path / "source")
+    (folder / "1_Pooling").mkdir()
+    copied = ["1_Pooling/config.json", "adapter_model.safetensors", "notes.txt"]
+    for name in (*copied, ".env"):
+        (folder / name).write_text(name)
+    (folder / "notes.txt").chmod(0o600)
+    (folder / "vocab.json").symlink_to("nowhere")
+    assert run("quantize", folder, folder / "fp8") == 0
+    assert [(folder / "fp8" / name).read_text() for name in copied] == copied
+    assert (folder / "fp8/notes.txt").stat().st_mode & 0o777 == 0o600
+    warnings = capsys.readouterr().err
+    for name in (".env", "vocab.json", "pytorch_model.bin"):
+        assert name in warnings and not os.path.lexists(folder / "fp8" / name)
+
+
+def test_quantize_names_what_a_killed_run_left(source, tmp_path, capsys):
+    (tmp_path / "fp8.incomplete-1234").mkdir()
+    assert run("quantize", source, tmp_path) == 1
+    assert f"Remove {tmp_path}/fp8.incomplete-1234" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -132,7 +156,7 @@ def test_quantize_overwrites_nothing(source, tmp_path, capsys):
     assert {path: path.read_bytes() for path in (*source.iterdir(), tmp_path / "notes.txt")} == before
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 @pytest.mark.parametrize("destination", [".", "fp8"])
 def test_an_interrupted_run_leaves_nothing(source, tmp_path, monkeypatch, capsys, stop, destination):
     save_file, at_the_time = streaming.save_file, []
@@ -143,11 +167,12 @@ def test_an_interrupted_run_leaves_nothing(source, tmp_path, monkeypatch, capsys
         signal.raise_signal(stop)
 
     monkeypatch.setattr(streaming, "save_file", save_and_stop)
-    outer = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    # A background job ignores some of them.
+    outer = signal.signal(stop, signal.default_int_handler if stop == signal.SIGINT else signal.SIG_DFL)
     try:
         assert run("quantize", source, tmp_path / destination, "--max-shard-size", "100KB") == 130
     finally:
-        signal.signal(signal.SIGINT, outer)
+        signal.signal(stop, outer)
     assert at_the_time == ["part-0"]  # all that a killed process would leave
     assert not list(tmp_path.iterdir()) and "interrupted" in capsys.readouterr().err
 

@@ -30,7 +30,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    outer_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up too
+    # These clean up as Ctrl-C does. Under nohup, a hangup stays ignored.
+    stops = [stop for stop in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(stop) != signal.SIG_IGN]
+    outer_handlers = {stop: signal.signal(stop, signal.default_int_handler) for stop in stops}
     try:
         status = int(arguments.run(arguments))
         sys.stdout.flush()
@@ -51,4 +53,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"fp8blk {arguments.command}: error: {message}", file=sys.stderr)
         return 1
     finally:
-        signal.signal(signal.SIGTERM, outer_handler)
+        for stop, handler in outer_handlers.items():
+            signal.signal(stop, handler)

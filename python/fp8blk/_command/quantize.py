@@ -1,4 +1,5 @@
 import argparse
+import sys
 from pathlib import Path
 
 import torch
@@ -11,6 +12,8 @@ SUMMARY = "write a Hugging Face checkpoint again, in FP8"
 DESCRIPTION = """\
 Quantize a bf16, fp16 or fp32 checkpoint into an ordinary Hugging Face FP8 folder,
 tokenizer included. The output head, embeddings and routers stay as they are.
+Without --block-size, the recipe and the layers are chosen so that transformers and
+vLLM read the folder. If either would refuse it, that is said before the work starts.
 
 It holds one output shard and one tensor in memory, and needs no GPU. Nothing is
 overwritten, and DEST gets its config.json only when all the rest is there.
@@ -18,8 +21,6 @@ overwritten, and DEST gets its config.json only when all the rest is there.
 examples:
   fp8blk quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-fp8
   fp8blk quantize ./model ./model-mxfp8 --block-size 1x32 --scale-format ue8m0 --skip layers.0"""
-
-_WORST_SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,12 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--block-size",
         type=arguments.block_size,
         metavar="BNxBK",
-        help="the weights that share a scale (default: 128x128); 1x-1 is per channel",
+        help="the weights that share a scale; 1x-1 is per channel (default: 128x128 where it fits)",
     )
     parser.add_argument(
         "--scale-format",
+        type=str.lower,
         choices=_scales.FORMATS,
-        help="pow2 is powers of two as float32, and ue8m0 the same as bytes (default: fp32)",
+        help="pow2 and ue8m0 both make the scales powers of two (default: fp32)",
     )
     parser.add_argument(
         "--skip",
@@ -58,30 +60,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     require_extra("it")
     from .._models.checkpoints.files import find_folder
-    from .._models.checkpoints.streaming import check_destination, quantize_folder
+    from .._models.checkpoints.streaming import Job, check_destination
+    from .._models.report import describe
 
     if options.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device is cuda, but PyTorch sees no CUDA GPU")
     destination = options.destination.expanduser()
     check_destination(destination)  # before a download
-    report = quantize_folder(
+    job = Job(
         find_folder(options.source, revision=options.revision),
-        destination,
         skip=options.skip,
         block_size=options.block_size,
         scale_format=options.scale_format,
-        max_shard_bytes=options.max_shard_size,
-        device=torch.device(options.device),
     )
-    print(f"Quantized {len(report.errors)} of {report.tensors} tensors into {destination}")
+    print(describe(job.source.skeleton, job.choice), flush=True)
+    for doubt in job.doubts:
+        print(f"fp8blk quantize: warning: {doubt}", file=sys.stderr)
+
+    report = job.run(destination, options.max_shard_size, torch.device(options.device))
+    tensors = f"{len(job.plan.entries)} of {len(job.plan.layout.shapes)} tensors"
+    print(f"Quantized {tensors} into {destination}, with quant_method {job.plan.config['quant_method']}")
     files = f"{report.shards} file{'s' * (report.shards > 1)}"
     print(
         f"Size: {report.bytes_read / 1e6:,.1f} MB -> {report.bytes_written / 1e6:,.1f} MB "
         f"({report.bytes_written / report.bytes_read:.0%}), in {files}"
     )
-    print(
-        f"Relative error of the weights: mean {sum(report.errors.values()) / len(report.errors):.2%}, worst"
-    )
-    for name in sorted(report.errors, key=report.errors.__getitem__, reverse=True)[:_WORST_SHOWN]:
-        print(f"  {report.errors[name]:.2%}  {name}")
     return 0

@@ -1,7 +1,6 @@
 """`convert`. transformers is imported only when a model needs it."""
 
 import logging
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any, NoReturn, TypeVar
@@ -164,7 +163,7 @@ def _set_up_saving(model: nn.Module) -> None:
     savable: set[int] = set()
     for inner in _outermost_transformers_models(model):
         if layers := layers_of(inner):
-            from .checkpoints.saving import make_savable
+            from .checkpoints.quantizer import make_savable
 
             make_savable(inner)
             savable |= layers
@@ -221,24 +220,3 @@ def convert(
         _set_up_saving(model)
     report.announce(model, choice)
     return model
-
-
-def from_pretrained(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
-    """Load a transformers model whose linear layers and experts run on fp8blk. Needs `fp8blk[models]`.
-
-    An FP8 checkpoint keeps its codes, scales and recipe. An unquantized one is quantized as it is read, to
-    the same model as `convert` gives. Only safetensors are read, and no code from the checkpoint is run.
-
-    Args:
-        name_or_folder: a model on the Hugging Face Hub, or a local folder.
-        **kwargs: `device`, where the model goes (the CPU by default); `filter`, `skip`, `block_size` and
-            `scale_format` as for `convert`, for an unquantized checkpoint; and those of transformers'
-            `from_pretrained`, such as `dtype`, `device_map`, `revision` and `attn_implementation`.
-
-    Raises:
-        ValueError: the checkpoint is damaged or of an unknown form. It names the file and the tensor.
-    """
-    require_extra("fp8blk.from_pretrained")
-    from .checkpoints.loading import load
-
-    return load(name_or_folder, **kwargs)

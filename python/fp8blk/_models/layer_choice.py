@@ -186,4 +186,9 @@ def choose(
     left = {name: reasons[id(modules[name])] for name in candidates if id(modules[name]) in reasons}
     names = [name for name in candidates if name not in left]
     block = None if block_size is None else (block_size[0], block_size[1])
+    if is_portable and is_transformers_model(model) and names:
+        from .checkpoints.portability import fit
+
+        block, unfit = fit(model, names, block, keeps_names=filter is not None)
+        names, left = [name for name in names if name not in unfit], left | unfit
     return Choice(names, block or DEFAULT_BLOCK_SIZE, left)

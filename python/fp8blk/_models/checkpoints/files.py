@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,15 @@ HUB_KEYWORDS = ("revision", "token", "cache_dir", "force_download", "local_files
 
 _SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*")
 _LENGTH_BYTES = 8
+_DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F8_E4M3": CODES,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+}
 
 
 def find_folder(
@@ -38,7 +48,8 @@ def find_folder(
             allow_patterns=[
                 prefix + name for name in (("*.safetensors", *_SIDE_FILES) if weights else (CONFIG,))
             ],
-            ignore_patterns=[f"{prefix}*/*", f"{prefix}consolidated*"],  # other formats of the same weights
+            # Other formats of the same weights. Numbered folders are sentence-transformers' modules.
+            ignore_patterns=[f"{prefix}[!0-9]*/*.safetensors", f"{prefix}consolidated*"],
             **hub_keywords,
         )
     except (OSError, ValueError) as error:
@@ -81,7 +92,7 @@ def _where_it_ends(path: Path) -> str:
 class Tensors:
     """The tensors of a single-file or sharded checkpoint, read one at a time."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, extra_files: Iterable[str] = ()) -> None:
         self.folder = folder
         self._handles: dict[Path, Any] = {}
         if (folder / SINGLE_FILE).is_file():
@@ -92,6 +103,8 @@ class Tensors:
             raise FileNotFoundError(
                 f"{folder} has neither {SINGLE_FILE} nor {INDEX}; only safetensors are read, never pickles"
             )
+        for path in filter(Path.is_file, (folder / file for file in extra_files)):
+            self.paths |= dict.fromkeys(self._open(path).keys(), path)
 
     def _from_index(self, index: Path) -> dict[str, Path]:
         listed = read_json(index).get("weight_map")
@@ -130,6 +143,13 @@ class Tensors:
         """As safetensors spells it: "BF16", "F8_E4M3"."""
         return str(self._open(self.paths[name]).get_slice(name).get_dtype())
 
+    def form(self, name: str) -> tuple[tuple[int, ...], torch.dtype]:
+        """The shape and the dtype that `read` gives."""
+        shape, dtype = self.shape(name), self.dtype(name)
+        if dtype == "F4":
+            return (*shape[:-1], shape[-1] // 2), torch.float4_e2m1fn_x2
+        return shape, _DTYPES[dtype]
+
     def is_codes(self, name: str) -> bool:
         return self.dtype(name) == "F8_E4M3"
 
@@ -141,7 +161,7 @@ class Tensors:
 
 
 def _has_nan(piece: Tensor) -> bool:
-    if piece.numel() == 0 or not piece.is_floating_point():
+    if piece.numel() == 0 or not piece.is_floating_point() or piece.dtype == torch.float4_e2m1fn_x2:
         return False
     if piece.dtype == CODES:
         return bool((bits(piece) & NAN_CODE).max() == NAN_CODE)

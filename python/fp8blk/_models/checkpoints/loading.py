@@ -4,30 +4,39 @@ import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import GenerationConfig
 
 from ..._ops import expectations as expect
-from ..._ops.weights import dequantize_weight
 from ...nn._layer import QuantizedLayer
 from .. import layer_choice
-from . import weights
+from ..convert import finish
+from ..report import announce
+from . import strays
 from .files import CONFIG, HUB_KEYWORDS, find_folder, read_json
-from .layer_reader import LayerReader
-from .recipes import Recipe
-from .saving import PlaceLayers, make_savable
+from .origin import AsPublished, Origin
+from .quantizer import PlaceLayers, make_savable
+from .quantizing import Quantizer
+from .readers import Entry
 from .source import Source
+from .state_reader import StateReader
+from .weights import Matrix
 
 _logger = logging.getLogger("fp8blk")
+_STAYS = "and stays so; leave out filter, skip, block_size and scale_format"
 
 
 def _model_dtype(source: Source, asked: torch.dtype | str | None) -> torch.dtype:
     if asked is None or asked == "auto":
         stored = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-        matrices = (name for name in source.places if len(source.tensors.shape(name)) == 2)
+        matrices = (
+            name
+            for name in source.layout.shapes
+            if name not in source.spellings and len(source.layout.shapes[name]) == 2
+        )
         candidates = (source.config.dtype, *(stored.get(source.tensors.dtype(name)) for name in matrices))
         return next((dtype for dtype in candidates if dtype in expect.FLOAT_DTYPES), torch.bfloat16)
     dtype = getattr(torch, asked, asked) if isinstance(asked, str) else asked
@@ -40,52 +49,46 @@ def _model_dtype(source: Source, asked: torch.dtype | str | None) -> torch.dtype
     return dtype
 
 
-def _read_state(
-    source: Source, chosen: list[str], recipe: Recipe, dtype: torch.dtype, device: torch.device
-) -> tuple[dict[str, QuantizedLayer], dict[str, Tensor]]:
-    """The FP8 layers by name, and the whole model's tensors."""
-    tensors = source.tensors
-    owned = {name for layer in chosen for name in source.layers[layer]}
-    scales = {
-        s for name in tensors.paths if tensors.is_codes(name) for s in weights.companions(tensors, name)
-    }
-    names_by_place = {(place.layer, place.parameter): name for name, place in source.places.items()}
-
-    reader = LayerReader(source, recipe, device)
-    layers: dict[str, QuantizedLayer] = {}
-    state: dict[str, Tensor] = {}
-    for layer in chosen:
-        bias = None
-        if getattr(source.skeleton.get_submodule(layer), "bias", None) is not None:
-            if (layer, "bias") not in names_by_place:
-                raise ValueError(f"{tensors.paths[source.layers[layer][0]]}: {layer}.bias is missing")
-            owned.add(names_by_place[layer, "bias"])
-            bias = tensors.read(names_by_place[layer, "bias"]).to(dtype)
-        layers[layer] = reader.layer(layer, bias)
-        state |= layers[layer].state_dict(prefix=f"{layer}.")
-
-    widened = []
-    for name in tensors.paths:
-        if name in owned or name in scales or name in state:
-            continue
-        if not tensors.is_codes(name):
-            # A tensor without a place is only reported, or ignored, by transformers.
-            state[name] = tensors.read(name) if name in source.places else torch.empty(0)
-        elif name in source.places:
-            assert recipe.block_size is not None
-            weight = weights.with_scales(tensors, name, tensors.read(name), replace(recipe, is_static=False))
-            state[name] = dequantize_weight(weight.codes, weight.scales, recipe.block_size, dtype=dtype)
-            widened.append(name)
+def _origin(source: Source, state: StateReader, keeps_other_parts: bool) -> Origin:
+    tensors, spellings, layout = source.tensors, source.spellings, source.layout
+    names = {route.targets[0]: route.names for route in layout.routes}
+    origin = Origin(layout.used, names, source.quantization.cache)
+    carried = [name for name in source.strays if keeps_other_parts or strays.is_for_servers(name)]
+    if any(spelling.is_mxfp4 for spelling in spellings.values()):
+        carried += state.widened
+        forms = {n: tensors.form(n) for spelling in spellings.values() for n in spelling.names}
+        origin.published = AsPublished(source.quantization.content, spellings, forms)
+    for name in (*carried, *state.unused):
+        spelling = spellings.get(name)
+        if spelling and spelling.scale and not spelling.is_mxfp4 and not origin.published:
+            matrix = Matrix(name, spelling.shape)
+            weight, recipe = state.reader.read(matrix, spelling, [name])
+            origin.weights.append((Entry(matrix, replace(recipe, block_size=weight.block_size)), weight))
         else:
-            state[name] = torch.empty(0)
-    if widened:
-        _logger.warning(
-            "fp8blk has no layer for %d FP8 weights, such as %s; they run in %s",
-            len(widened),
-            widened[0],
-            dtype,
+            origin.tensors |= {key: tensors.read(key) for key in (spelling.names if spelling else [name])}
+    return origin
+
+
+def _check_recipe_stays(
+    folder: Path, layers: Iterable[QuantizedLayer], block_size: Sequence[int] | None, scale_format: str | None
+) -> None:
+    for layer in layers:
+        if tuple(block_size or layer.block_size) != layer.block_size or scale_format not in (
+            None,
+            layer.scale_format,
+        ):
+            raise ValueError(f"{folder} is quantized already, in blocks of {layer.block_size}, {_STAYS}")
+
+
+def _check_complete(source: Source, missing: Iterable[str], has_new_head: bool) -> None:
+    """With another class than the checkpoint's, transformers initializes the head and says so."""
+    model = source.skeleton
+    base = "" if model.base_model is model else f"{model.base_model_prefix}."
+    if names := sorted(name for name in missing if not has_new_head or name.startswith(base)):
+        others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+        raise ValueError(
+            f"{source.tensors.folder}: {names[0]} is in none of its files{others}, but {CONFIG} needs it"
         )
-    return layers, state
 
 
 def _single_device(device: Any, device_map: Any) -> torch.device | None:
@@ -101,6 +104,7 @@ def _single_device(device: Any, device_map: Any) -> torch.device | None:
 
 def load(
     name_or_folder: str | os.PathLike[str],
+    model_class: Any = None,
     *,
     device: torch.device | str | int | None = None,
     device_map: Any = None,
@@ -125,30 +129,48 @@ def load(
     target = _single_device(device, device_map)
     hub_keywords = {keyword: kwargs.pop(keyword) for keyword in HUB_KEYWORDS if keyword in kwargs}
     folder = find_folder(name_or_folder, subfolder, **hub_keywords)
-    source = Source(folder, **kwargs)
+    source = Source(folder, model_class, **kwargs)
+    if (folder / "adapter_config.json").is_file():
+        _logger.warning("%s holds an adapter, which is not applied; model.load_adapter applies it", folder)
 
-    if source.is_quantized:
-        recipe = weights.complete(source.recipe, source.tensors)
-        keeps_recipe = tuple(block_size or recipe.block_size or ()) == recipe.block_size
-        if filter or skip or not keeps_recipe or scale_format not in (None, recipe.scale_format):
-            raise ValueError(
-                f"{folder} is quantized already, in blocks of {recipe.block_size}, and stays so; "
-                "leave out filter, skip, block_size and scale_format"
-            )
-        chosen = [layer for layer, names in source.layers.items() if all(map(source.tensors.is_codes, names))]
+    choice, quantizer = None, None
+    if source.spellings:
+        if filter or skip:
+            raise ValueError(f"{folder} is quantized already, {_STAYS}")
+        chosen = source.quantized_layers()
     else:
-        chosen, recipe = source.choose(filter, skip, block_size, scale_format)
-
+        choice, chosen, recipe = source.choose(filter, skip, block_size, scale_format)
+        quantizer = Quantizer(source, recipe, target or torch.device("cpu"))
     dtype = _model_dtype(source, dtype or torch_dtype)
-    layers, state = _read_state(source, chosen, recipe, dtype, target or torch.device("cpu"))
+    state = StateReader(source, chosen, quantizer, dtype)
+    if source.spellings:
+        _check_recipe_stays(folder, state.layers.values(), block_size, scale_format)
+    if state.widened:
+        message = "fp8blk has no layer for %d quantized weights, such as %s; they run in %s"
+        _logger.warning(message, len(state.widened), state.widened[0], dtype)
+    is_own_class = model_class is None or type(source.skeleton).__name__ in (
+        source.content.get("architectures") or ()
+    )
+    is_cut = any(keyword.endswith(("layers", "layer")) for keyword in kwargs)
+    origin = _origin(source, state, keeps_other_parts=is_own_class and not is_cut)
+
+    tensors, layers = state.tensors, state.layers
+    dtypes: dict[str, torch.dtype] = {}
+    for name, layer in layers.items():
+        layer.compute_dtype = dtype
+        own = dict(layer.named_parameters(name, recurse=False))
+        tensors |= own
+        dtypes |= {key: parameter.dtype for key, parameter in own.items()}
+    # transformers reports the parts that the model leaves out.
+    tensors |= {name: torch.empty(0) for name in source.strays if not strays.is_for_servers(name)}
     if generation_config is None and (path := folder / "generation_config.json").is_file():
         generation_config = GenerationConfig.from_dict(read_json(path))
     keywords = {"use_kernels": False} | source.unused
     keywords.pop("name_or_path", None)
-    model, report = type(source.skeleton).from_pretrained(
+    model, loading_info = type(source.skeleton).from_pretrained(
         None,
         config=source.config,
-        state_dict=state,
+        state_dict=tensors,
         quantization_config=PlaceLayers(layers),
         dtype=dtype,
         device_map=None if target else device_map,
@@ -156,15 +178,18 @@ def load(
         output_loading_info=True,
         **keywords,
     )
-    del state
-    if missing := sorted(report["missing_keys"]):
-        others = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
-        raise ValueError(f"{folder}: {missing[0]} is in none of its files{others}, but {CONFIG} needs it")
+    tensors.clear()
+    _check_complete(source, loading_info["missing_keys"], has_new_head=not is_own_class)
 
-    for layer in layers.values():
-        layer.requires_grad_(False)
+    for (
+        name,
+        own_dtype,
+    ) in dtypes.items():  # It widens whatever has the name of a module that it keeps in fp32.
+        parameter = model.get_parameter(name).requires_grad_(False)
+        parameter.data = parameter.data.to(own_dtype)
     model.name_or_path = model.config.name_or_path = str(name_or_folder)
-    model._weight_conversions = None  # it saw our layers under their new names, so save by the usual ones
-    make_savable(model)
     model = model.to(target) if target else model
-    return (model, report) if output_loading_info else model
+    finish(model)
+    make_savable(model, origin)
+    announce(model, choice)
+    return (model, loading_info) if output_loading_info else model

@@ -1,25 +1,21 @@
-"""A checkpoint's `quantization_config`, in each publisher's spelling, and the one that we write."""
+"""What a checkpoint's config says of its quantization, in each publisher's spelling."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from .files import CONFIG, read_json
+from .sections import Section
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 
 PER_TENSOR, PER_CHANNEL, MXFP8 = (-1, -1), (1, -1), (1, 32)
 
 _CONFIG_KEYS = ("quantization_config", "compression_config")
-_SKIP_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
-_MODELOPT_BLOCKS = {
-    "fp8": PER_TENSOR,
-    "fp8_per_channel_per_token": PER_CHANNEL,
-    "fp8_pb_wo": (128, 128),
-    "mxfp8": MXFP8,
-}
+_SKIP_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "exclude")
+_CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
+_FOR_ANY_METHOD = "version producer dequantize packed_modules_mapping modules_to_convert"
 
 
 @dataclass(frozen=True)
@@ -29,110 +25,257 @@ class Recipe:
     block_size: tuple[int, int] | None = None
     scale_format: str | None = None
     is_static: bool | None = None
+    targets: tuple[str, ...] = ()
+    """Patterns of the layers that it is for, where a config has several recipes."""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    recipes: tuple[Recipe, ...] = (Recipe(),)
     skip: tuple[str, ...] = ()
+    cache: dict[str, Any] = field(default_factory=dict)
+    """The keys that tell a server how to quantize the KV cache."""
+    content: dict[str, Any] = field(default_factory=dict)
+    """The config as it was written."""
 
 
-class _Section:
-    """One JSON object of a config, read without regard to letter case. Null is the same as missing."""
-
-    def __init__(self, path: Path, name: str, content: Any) -> None:
-        self.path, self.name = path, name
-        if not isinstance(content, dict):
-            raise ValueError(f"{path}: {name} is {json.dumps(content)}, expected a JSON object")
-        self.values = {key.lower(): value for key, value in content.items() if value is not None}
-
-    def error(self, key: str, expected: str) -> ValueError:
-        found = json.dumps(self.values[key]) if key in self.values else "missing"
-        return ValueError(f"{self.path}: {self.name}.{key} is {found}, expected {expected}")
-
-    def section(self, key: str) -> "_Section":
-        return _Section(self.path, f"{self.name}.{key}", self.values.get(key, {}))
-
-    def word(self, key: str, *choices: str) -> str | None:
-        if key not in self.values:
-            return None
-        word = str(self.values[key]).strip().lower().replace("-", "_").removeprefix("torch.")
-        if word not in choices:
-            raise self.error(key, f"one of {', '.join(choices)}; fp8blk reads only e4m3 FP8 weights")
-        return word
-
-    def block(self, key: str) -> tuple[int, int] | None:
-        if key not in self.values:
-            return None
-        value = self.values[key]
-        # compressed-tensors may write "128x128".
-        sides = value.lower().split("x") if isinstance(value, str) else value
-        try:
-            bn, bk = map(float, sides)
-        except (TypeError, ValueError):
-            bn = bk = 0.0
-        if not all(side.is_integer() and (side > 0 or side == -1) for side in (bn, bk)):
-            raise self.error(key, "two positive integers, such as [128, 128]")
-        return int(bn), int(bk)
-
-    def skipped(self) -> tuple[str, ...]:
-        patterns = []
-        for key in _SKIP_KEYS:
-            value = self.values.get(key, [])
-            names = [value] if isinstance(value, str) else value
-            if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-                raise self.error(key, "a list of module names")
-            patterns += names
-        return tuple(patterns)
+def _scale_format(config: Section, key: str) -> str | None:
+    word = config.word(key, "ue8m0", "e8m0", "float", "fp32", "float32", remedy="it is the scales' format")
+    return word and ("ue8m0" if "e8m0" in word else "fp32")
 
 
-def _fp8(config: _Section, is_mxfp8: bool) -> Recipe:
+def _fp8(config: Section) -> list[Recipe]:
+    """DeepSeek's form, which transformers, Qwen, Mistral and AutoFP8 write too."""
     config.word("fmt", "e4m3", "e4m3fn", "float8_e4m3fn")
-    scale_fmt = config.word("scale_fmt", "ue8m0", "e8m0", "float", "fp32", "float32")
-    scheme = config.word("activation_scheme", "dynamic", "static")
-    return Recipe(
-        config.block("weight_block_size") or (MXFP8 if is_mxfp8 else None),
-        "ue8m0" if is_mxfp8 or scale_fmt in ("ue8m0", "e8m0") else "fp32" if scale_fmt else None,
+    config.word("qformat_weight", "fp8_e4m3")
+    for key in ("expert_dtype", "store_dtype"):
+        config.word(key, "fp8", "fp4", "mxfp4")
+    scheme = config.word("activation_scheme", "dynamic", "static", remedy="it is that of the inputs' scales")
+    recipe = Recipe(
+        config.block("weight_block_size"),
+        _scale_format(config, "scale_fmt"),
         scheme == "static" if scheme else None,
-        config.skipped(),
     )
+    config.close(
+        f"{_FOR_ANY_METHOD} weight_per_tensor act_per_tensor qscheme_act is_checkpoint_fp8_serialized"
+    )
+    return [recipe]
 
 
-def _compressed_group(group: _Section, skip: tuple[str, ...]) -> Recipe:
+def _mxfp8(config: Section) -> list[Recipe]:
+    (recipe,) = _fp8(config)
+    return [replace(recipe, block_size=recipe.block_size or MXFP8, scale_format="ue8m0")]
+
+
+def _mxfp4(config: Section) -> list[Recipe]:
+    config.close(_FOR_ANY_METHOD)
+    return [Recipe()]
+
+
+def _fbgemm(config: Section) -> list[Recipe]:
+    # The bound clips outliers to spare the rest of a row. Without it nothing is clipped.
+    config.close(f"{_FOR_ANY_METHOD} activation_scale_ub")
+    return [Recipe(PER_CHANNEL)]
+
+
+def _torchao(config: Section) -> list[Recipe]:
+    types = config.section("quant_type")
+    for name in types:
+        types.section(name).word(
+            "_type", "float8dynamicactivationfloat8weightconfig", "float8weightonlyconfig"
+        )
+    config.close(
+        f"{_FOR_ANY_METHOD} quant_type_kwargs include_input_output_embeddings untie_embedding_weights"
+    )
+    return [Recipe()]
+
+
+def _auto_round(config: Section) -> list[Recipe]:
+    is_mx = config.word("data_type", "fp", "fp8", "mx_fp", "mx_fp8") in ("mx_fp", "mx_fp8")
+    config.word("bits", "8")
+    config.word("sym", "true")
+    config.word("fmt", "e4m3")
+    block = config.block("group_size") if isinstance(config.get("group_size"), list) else None
+    block = config.block("weight_block_size") or block or (MXFP8 if is_mx else None)
+    config.close(
+        f"{_FOR_ANY_METHOD} packing_format autoround_version backend vllm_backend block_name_to_quantize "
+        "extra_config activation_scheme act_bits act_data_type act_group_size act_sym act_dynamic iters "
+        "nsamples seqlen batch_size lr minmax_lr gradient_accumulate_steps low_gpu_mem_usage scale_dtype "
+        "enable_quanted_input enable_minmax_tuning"
+    )
+    return [Recipe(block)]
+
+
+_PRESETS = {
+    "fp8": Recipe(PER_TENSOR, is_static=True),
+    "fp8_dynamic": Recipe(PER_CHANNEL, is_static=False),
+    "fp8_block": Recipe((128, 128), is_static=False),
+    "mxfp8": Recipe(MXFP8, is_static=False),
+}
+_COMPRESSED_FORMATS = (
+    *("float_quantized", "naive_quantized", "dense", "mixed_precision"),
+    *("mxfp8_quantized", "mxfp4_pack_quantized"),
+)
+
+
+def _compressed_group(group: Section) -> Recipe:
     weights, inputs = group.section("weights"), group.section("input_activations")
     for tensors in (weights, inputs):
         tensors.word("type", "float")
-        tensors.word("num_bits", "8", "8.0")
+        tensors.word("num_bits", "8", "8.0", "4")
         tensors.word("symmetric", "true")
+        tensors.word("actorder", "weight", "static", "false", remedy="the columns must be in their own order")
     strategy = weights.word("strategy", "block", "channel", "tensor", "group")
     block_size = {"channel": PER_CHANNEL, "tensor": PER_TENSOR}.get(strategy or "")
-    if strategy == "group" or (strategy is None and "group_size" in weights.values):
-        width = weights.values.get("group_size")
-        if not isinstance(width, int) or (width < 1 and width != -1):
-            raise weights.error("group_size", "a positive integer")
-        block_size = (1, width)
-    dynamic = inputs.word("dynamic", "true", "false")
-    block_size = block_size or weights.block("block_structure")
-    return Recipe(block_size, None, dynamic == "false" if dynamic else None, skip)
-
-
-def _compressed_tensors(config: _Section) -> Recipe:
-    groups = config.section("config_groups")
-    recipes = {_compressed_group(groups.section(name), config.skipped()) for name in groups.values}
-    if len(recipes) > 1:
-        raise ValueError(
-            f"{config.path}: {groups.name} has {len(recipes)} recipes, expected one for all layers"
+    if strategy == "group" or (strategy is None and "group_size" in weights):
+        block_size = (1, weights.width("group_size"))
+    is_dynamic = inputs.flag("dynamic")
+    recipe = Recipe(
+        block_size or weights.block("block_structure"),
+        _scale_format(weights.section("observer_kwargs"), "scale_fmt"),
+        None if is_dynamic is None else not is_dynamic,
+        group.names("targets"),
+    )
+    for tensors in (weights, inputs):
+        tensors.close(
+            "strategy group_size block_structure dynamic observer observer_kwargs scale_dtype zp_dtype"
         )
-    return recipes.pop() if recipes else Recipe(skip=config.skipped())
+    group.word("format", *_COMPRESSED_FORMATS)
+    group.close("output_activations")
+    return recipe
 
 
-def _modelopt(config: _Section) -> Recipe:
-    algorithm = config.word("quant_algo", *_MODELOPT_BLOCKS)
-    return Recipe(_MODELOPT_BLOCKS.get(algorithm or ""), skip=config.skipped())
+def _check_transforms(config: Section) -> None:
+    """Rotations that are folded into the weights are harmless. Those of activations must be run."""
+    schemes = config.section("transform_config").section("config_groups")
+    for name in schemes:
+        for place in schemes.section(name).sections("apply"):
+            remedy = "fp8blk does not transform activations at run time"
+            place.word("location", "weight_input", "weight_output", remedy=remedy)
 
 
-def _parse(config: _Section) -> Recipe:
-    method = config.word("quant_method", "fp8", "mxfp8", "compressed_tensors", "modelopt")
-    if method == "modelopt" or (method is None and "quant_algo" in config.values):
-        return _modelopt(config)
-    if method == "compressed_tensors" or (method is None and "config_groups" in config.values):
-        return _compressed_tensors(config)
-    return _fp8(config, is_mxfp8=method == "mxfp8")
+def _compressed_tensors(config: Section) -> list[Recipe]:
+    groups, recipes = config.section("config_groups"), []
+    for name in groups:
+        if not isinstance(groups.get(name), list):
+            # A group without weights is for the attention's own inputs.
+            recipes += [_compressed_group(groups.section(name))] * bool(groups.section(name).get("weights"))
+        elif name.lower() in _PRESETS:
+            recipes.append(replace(_PRESETS[name.lower()], targets=groups.names(name)))
+        else:
+            raise groups.error(name.lower(), f"a scheme, or one of the presets {', '.join(_PRESETS)}")
+    config.word("format", *_COMPRESSED_FORMATS)
+    config.section("sparsity_config").word("format", "dense", remedy="fp8blk does not unpack sparse weights")
+    _check_transforms(config)
+    config.close(
+        f"{_FOR_ANY_METHOD} quantization_status global_compression_ratio run_compressed "
+        "use_optimized_inference"
+    )
+    return recipes
+
+
+_MODELOPT_BLOCKS = {
+    "fp8": PER_TENSOR,
+    "fp8_per_channel_per_token": PER_CHANNEL,
+    "fp8_pb_wo": (128, 128),
+    "fp8_pb": (128, 128),
+    "fp8_block_scales": (128, 128),
+    "mxfp8": MXFP8,
+}
+
+
+def _modelopt(config: Section) -> list[Recipe]:
+    if "quantization" in config:
+        recipes = _modelopt(inner := config.section("quantization"))
+        config.close(_FOR_ANY_METHOD)
+        return recipes if inner else []
+
+    def recipe_of(settings: Section, *others: str) -> Recipe:
+        algorithm = settings.word("quant_algo", *_MODELOPT_BLOCKS, *others)
+        block_size, width = _MODELOPT_BLOCKS.get(algorithm or ""), settings.get("group_size")
+        return Recipe((width, width) if block_size == (128, 128) and isinstance(width, int) else block_size)
+
+    targets: dict[Recipe, list[str]] = {}
+    for name in (layers := config.section("quantized_layers")):
+        targets.setdefault(recipe_of(layer := layers.section(name)), []).append(name)
+        layer.close()
+    overall = recipe_of(config, "mixed_precision")
+    # Its config_groups only repeat quant_algo.
+    config.close(" ".join((_FOR_ANY_METHOD, "config_groups", *_SKIP_KEYS, *_CACHE_KEYS)))
+    return [replace(recipe, targets=tuple(names)) for recipe, names in targets.items()] or [overall]
+
+
+def _quark_layer(layer: Section, *targets: str) -> list[Recipe]:
+    weight, inputs = layer.section("weight"), layer.section("input_tensors")
+    for tensors in (weight, inputs):
+        tensors.word("dtype", "fp8_e4m3", "fp4")
+    scheme = weight.word("qscheme", "per_tensor", "per_channel", "per_block", "per_group")
+    block_size = {"per_tensor": PER_TENSOR, "per_channel": PER_CHANNEL}.get(scheme or "")
+    if scheme == "per_channel":
+        weight.word("ch_axis", "0", "-2", remedy="a scale must be that of an output channel")
+    elif scheme == "per_group":
+        block_size = (1, weight.width("group_size"))
+    block_size = block_size or weight.block("block_size")
+    is_dynamic = inputs.flag("is_dynamic")
+    for tensors in (weight, inputs):
+        tensors.close(
+            "qscheme ch_axis group_size block_size is_dynamic symmetric round_method scale_type scale_format "
+            "scale_calculation_mode observer_cls mx_element_dtype qat_impl max_input_numel"
+        )
+    layer.close("output_tensors target_device")
+    return [Recipe(block_size, None, None if is_dynamic is None else not is_dynamic, targets)] * bool(weight)
+
+
+def _quark(config: Section) -> list[Recipe]:
+    for algorithm in config.sections("algo_config"):
+        # These change only the weights. A rotation may change the activations too.
+        folded = ("awq", "gptq", "gptaq", "qronos", "smooth", "smoothquant", "autosmoothquant")
+        algorithm.word("name", *folded, remedy="fp8blk does not transform activations at run time")
+    recipes = _quark_layer(config.section("global_quant_config"))
+    for key in ("layer_quant_config", "layer_type_quant_config"):
+        for name in (layers := config.section(key)):
+            recipes += _quark_layer(layers.section(name), name)
+    config.close(
+        f"{_FOR_ANY_METHOD} export quant_mode kv_cache_quant_config kv_cache_post_rope softmax_quant_spec "
+        "log_severity_level"
+    )
+    return recipes
+
+
+_METHODS: dict[str, Callable[[Section], list[Recipe]]] = {
+    "fp8": _fp8,
+    "deepseek_v4_fp8": _fp8,
+    "mxfp8": _mxfp8,
+    "mxfp4": _mxfp4,
+    "gpt_oss_mxfp4": _mxfp4,
+    "compressed_tensors": _compressed_tensors,
+    "fbgemm_fp8": _fbgemm,
+    "quark": _quark,
+    "torchao": _torchao,
+    "auto_round": _auto_round,
+    "modelopt": _modelopt,
+    "modelopt_mxfp8": _modelopt,
+    "modelopt_mixed": _modelopt,
+}
+
+
+def _parse(path: Path, name: str, content: Any) -> Quantization:
+    config = Section(path, name, content)
+    inner = config.section("quantization") or config
+    method = config.word("quant_method", *_METHODS)
+    if method is None:
+        method = (
+            "modelopt"
+            if "quant_algo" in inner
+            else "compressed_tensors"
+            if "config_groups" in config
+            else "fp8"
+        )
+    skip = inner.names(*_SKIP_KEYS)
+    cache = {key: value for key in _CACHE_KEYS if (value := inner.get(key))}
+    if method == "quark" and config.section("export").get("kv_cache_group"):
+        cache["kv_cache_quant_algo"] = "FP8"
+    return Quantization(tuple(_METHODS[method](config)) or (Recipe(),), skip, cache, content)
 
 
 def pop_quantization(config: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -146,39 +289,10 @@ def pop_quantization(config: dict[str, Any]) -> list[tuple[str, Any]]:
     ]
 
 
-def read_config(folder: Path) -> tuple[dict[str, Any], Recipe]:
+def read_config(folder: Path) -> tuple[dict[str, Any], Quantization]:
     """The content of config.json without its quantization, and that."""
     config = read_json(folder / CONFIG)
-    sections = [_Section(folder / CONFIG, *item) for item in pop_quantization(config)]
-    if not sections and (path := folder / MODELOPT_CONFIG).is_file():
-        return config, _modelopt(_Section(path, "quantization", read_json(path).get("quantization")))
-    return config, _parse(sections[0]) if sections else Recipe()
-
-
-def written_config(
-    block_size: Sequence[int], scale_format: str, is_static: bool, left_alone: Sequence[str]
-) -> dict[str, Any]:
-    """DeepSeek's and transformers' form, or compressed-tensors' for the one recipe that only it can say."""
-    if tuple(block_size) == PER_CHANNEL and scale_format == "fp32":
-        common = {"type": "float", "num_bits": 8, "symmetric": True}
-        inputs = {"strategy": "tensor" if is_static else "token", "dynamic": not is_static}
-        group = {
-            "targets": ["Linear"],
-            "weights": common | {"strategy": "channel", "dynamic": False},
-            "input_activations": common | inputs,
-        }
-        return {
-            "quant_method": "compressed-tensors",
-            "format": "float-quantized",
-            "quantization_status": "compressed",
-            "config_groups": {"group_0": group},
-            "ignore": list(left_alone),
-        }
-    return {
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "static" if is_static else "dynamic",
-        "weight_block_size": None if tuple(block_size) == PER_TENSOR else list(block_size),
-        **({} if scale_format == "fp32" else {"scale_fmt": "ue8m0"}),
-        "modules_to_not_convert": list(left_alone),
-    }
+    found = [_parse(folder / CONFIG, *item) for item in pop_quantization(config)]
+    if not found and (path := folder / MODELOPT_CONFIG).is_file():
+        found = [_parse(path, path.stem, read_json(path))]
+    return config, found[0] if found else Quantization()

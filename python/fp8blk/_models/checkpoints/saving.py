@@ -1,149 +1,132 @@
-"""Our quantizer for transformers: it places FP8 layers at loading, and lays them out for saving."""
+"""The tensors and the config that `save_pretrained` writes for a model with FP8 layers."""
 
+import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from ...nn import Experts, Linear, _expert_scales
-from ...nn._layer import QuantizedLayer, bits
-from ..dequantize import dequantize
-from . import architecture
-from .recipes import written_config
-from .weights import Weight, to_stored
+from ... import _formats
+from ...nn._layer import CODES, QuantizedLayer
+from .layout import Route, WrittenLayout
+from .origin import Origin
+from .parameters import Parameters
+from .plan import Plan
+from .recipes import Recipe
+from .weights import Matrix, Weight
 
-_METHOD = "fp8blk"
-
-
-@register_quantization_config(_METHOD)
-class PlaceLayers(QuantizationConfigMixin):
-    """Carries finished layers through transformers' `from_pretrained`. It is never saved."""
-
-    def __init__(self, layers: dict[str, QuantizedLayer]) -> None:
-        self.quant_method = _METHOD  # type: ignore[assignment]
-        self.layers = layers
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "PlaceLayers":
-        return self
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": _METHOD}
+_logger = logging.getLogger("fp8blk")
 
 
-@register_quantizer(_METHOD)
-class _Quantizer(HfQuantizer):
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        for name, layer in self.quantization_config.layers.items():  # type: ignore[attr-defined]
-            model.set_submodule(name, layer)
-
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        layers = _layers(model)
-        if shards := [name for name, layer in layers.items() if layer._is_shard]:
-            raise ValueError(
-                f"fp8blk: {shards[0]} holds one rank's share, but a checkpoint holds whole weights; "
-                "save the model before parallelize_module"
-            )
-        if len(recipes := _recipes(layers)) != 1:
-            raise ValueError(
-                f"fp8blk: the model's layers have {len(recipes)} recipes, but a checkpoint has one; "
-                "convert every layer with the same block_size and scale_format"
-            )
-        config = model.config.quantization_config = _config(model, layers)
-        state, matrix_names = model.state_dict(), architecture.expert_matrix_names(model)
-        for name, layer in layers.items():
-            for parameter in layer._parameters.keys() - {"bias"}:
-                state.pop(f"{name}.{parameter}", None)
-            for weight_name, weight in _weights(model, name, layer, matrix_names):
-                state |= to_stored(weight_name, weight, config)
-        return state, {}
-
-    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        return dequantize(model, dtype)
-
-    def is_serializable(self) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
-        return False
-
-    @property
-    def is_compileable(self) -> bool:
-        return True
+def _recipe(layer: QuantizedLayer) -> Recipe:
+    is_static = all(getattr(layer, name) is not None for name in layer._INPUT_SCALES)
+    return Recipe(layer.block_size, layer.scale_format, is_static)
 
 
-def _layers(model: Any) -> dict[str, QuantizedLayer]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLayer)}
+def _holds_mxfp4(layer: Any) -> bool:
+    return _formats.format_of(layer._parameters[layer._WEIGHTS[0]]) is _formats.MXFP4
 
 
-def _recipes(layers: dict[str, QuantizedLayer]) -> set[tuple[tuple[int, int], str]]:
-    # "pow2" and "ue8m0" give the same values.
-    return {(layer.block_size, layer.scale_format.replace("pow2", "ue8m0")) for layer in layers.values()}
+class Writer:
+    """It raises a `ValueError` for a model that no checkpoint can hold.
 
+    Attributes:
+        config: the `quantization_config`.
+    """
 
-def _config(model: Any, layers: dict[str, QuantizedLayer]) -> dict[str, Any]:
-    is_static = all(
-        getattr(layer, name) is not None for layer in layers.values() for name in layer._INPUT_SCALES
-    )
-    ((block_size, scale_format),) = _recipes(layers)
-    return written_config(block_size, scale_format, is_static, architecture.left_alone(model, layers))
-
-
-def _weights(
-    model: Any, name: str, layer: Any, matrix_names: dict[str, list[str]]
-) -> Iterator[tuple[str, Weight]]:
-    if isinstance(layer, Linear):
-        yield f"{name}.weight", Weight(layer.weight, layer.weight_scale_inv, layer.input_scale)
-        return
-    for stack in Experts._WEIGHTS:
-        weight = Weight(
-            *(getattr(layer, stack + ending) for ending in ("", "_scale_inv", "_activation_scale"))
+    def __init__(self, model: Any, origin: Origin) -> None:
+        self.model, self.origin = model, origin
+        modules = model.named_modules(remove_duplicate=False)
+        self.layers = {name: module for name, module in modules if isinstance(module, QuantizedLayer)}
+        for name, layer in self.layers.items():
+            if layer._is_shard:
+                raise ValueError(
+                    f"fp8blk: {name} holds one rank's share, but a checkpoint holds whole weights; "
+                    "save the model before parallelize_module"
+                )
+        self.parameters = Parameters(model)
+        self.layout = WrittenLayout(self.parameters, origin.conversions, self.layers, origin.names)
+        self.routes = [
+            route
+            for route in self.layout.routes
+            if route.targets[0] in self.parameters.matrices and route.layers[0] in self.layers
+        ]
+        self.plan: Plan | None = None
+        if not self.layers:
+            raise ValueError("fp8blk: the model has no FP8 layers left; call its dequantize() first")
+        if origin.published or any(map(_holds_mxfp4, self.layers.values())):
+            self.config = self._published_config()
+            return
+        self.plan = Plan(
+            self.layout,
+            {name: _recipe(layer) for name, layer in self.layers.items()},
+            origin.cache,
+            (entry for entry, _ in origin.weights),
+            {name: tuple(tensor.shape) for name, tensor in origin.tensors.items()},
         )
-        if stack in matrix_names:
-            yield from _unstack(name, layer, weight, matrix_names[stack])
-        else:
-            if stack == "down_proj":
-                heights = layer._block[0], layer.block_size[0]
-                scales = _expert_scales.to_height(weight.scales, layer.hidden_size, *heights)
-                weight = replace(weight, scales=scales)
-            # A checkpoint's other name for the stack is given here, so that the scales' follow it.
-            own_name = f"{name}.{stack}"
-            (stored_name,) = revert_weight_conversion(model, {own_name: weight.codes})
-            yield own_name if stored_name.endswith(stack) else stored_name, weight
+        self.config = self.plan.config
 
+    def _published_config(self) -> dict[str, Any]:
+        published = self.origin.published
+        for route in self.routes:
+            if published is None or any(name not in published.spellings for name in route.names):
+                raise ValueError(
+                    "fp8blk: a model with MXFP4 layers is saved in the form of the checkpoint that it was "
+                    f"read from, and none has {route.layers[0]} quantized; save its state_dict instead"
+                )
+        assert published is not None
+        return published.config
 
-def _unstack(name: str, layer: Experts, weight: Weight, parts: list[str]) -> Iterator[tuple[str, Weight]]:
-    """Each expert's matrices, with scales in the recipe's own blocks again."""
-    codes, held = (tensor.detach().unflatten(1, (len(parts), -1)) for tensor in (weight.codes, weight.scales))
-    rows, bn, height = codes.shape[2], layer.block_size[0], layer._block[0]
-    scales = _expert_scales.to_height(held, rows, height, bn)
-    if not torch.equal(bits(_expert_scales.to_height(scales, rows, bn, height)), bits(held)):
-        raise ValueError(
-            f"fp8blk: {name} has blocks that lie across gate and up, which a checkpoint holds apart; "
-            "convert the unquantized model instead"
-        )
+    def _unquantized(self) -> dict[str, Tensor]:
+        """Not from `state_dict`, which would hold a second copy of every prepared weight at once."""
+        state: dict[str, Tensor] = {}
+        for name, module in self.model.named_modules(remove_duplicate=False):
+            prefix = f"{name}." if name else ""
+            if name in self.layers:
+                state |= {prefix + key: bias for key, bias in module.exported()[1].items()}
+            else:
+                module._save_to_state_dict(state, prefix, keep_vars=False)
+        for name, tensor in state.items():
+            if isinstance(tensor, Tensor) and tensor.is_meta:
+                raise ValueError(
+                    f"fp8blk: {name} is offloaded, expected the whole model in memory to save it"
+                )
+            if isinstance(tensor, Tensor) and tensor.dtype == CODES:
+                raise ValueError(f"fp8blk: {name} is FP8 but in no layer of ours; convert its module too")
+        for name in self.model._keys_to_ignore_on_save or ():
+            state.pop(name, None)
+        return self.layout.revert(remove_tied_weights_from_state_dict(state, self.model))
 
-    def own_copy(tensor: Tensor) -> Tensor:  # safetensors takes no views, and the GPU may have no room
-        return tensor.detach().to("cpu", copy=True)
+    def _stored(self, route: Route) -> Iterator[tuple[Matrix, Weight]]:
+        bundle, held = self.layout.bundle(route), []
+        assert bundle is not None
+        for matrix, name in zip(bundle.held, route.layers, strict=True):
+            layer = self.layers[name]
+            codes, scales, input_scale = layer.exported()[0][matrix.name.rpartition(".")[2]]
+            if codes.is_meta:
+                raise ValueError(
+                    f"fp8blk: {name} is offloaded, expected the whole model in memory to save it"
+                )
+            held.append(Weight(codes, scales, layer._block, input_scale).cpu())
+        return zip(bundle.stored, bundle.to_stored(held), strict=True)
 
-    for expert in range(len(codes)):
-        for half, part in enumerate(parts):
-            input_scale = None if weight.input_scale is None else own_copy(weight.input_scale[expert])
-            matrix = Weight(own_copy(codes[expert, half]), own_copy(scales[expert, half]), input_scale)
-            yield f"{name}.{expert}.{part}.weight", matrix
-
-
-def make_savable(model: Any) -> None:
-    """Make `save_pretrained` write the FP8 layers of a transformers model as an ordinary FP8 checkpoint."""
-    model.hf_quantizer = _Quantizer(PlaceLayers({}))
-    model.is_quantized = False  # which would forbid casts such as .half(), and our layers survive them
-    layers = _layers(model)
-    if len(_recipes(layers)) == 1:
-        model.config.quantization_config = _config(model, layers)
-    else:
-        vars(model.config).pop("quantization_config", None)
+    def tensors(self) -> dict[str, Tensor]:
+        plan, published = self.plan, self.origin.published
+        for doubt in plan.doubts if plan else ():
+            _logger.warning("About the checkpoint that is being saved: %s", doubt)
+        state, seen = self._unquantized() | self.origin.tensors, set()
+        for route in self.routes:
+            layer = self.layers[route.layers[0]]
+            for matrix, weight in self._stored(route):
+                if plan:
+                    tensors = plan.tensors(matrix.name, weight)
+                else:
+                    assert published is not None
+                    tensors = published.tensors(matrix, weight, layer.block_size[0])
+                is_shared = (id(layer), route.targets[0].rpartition(".")[2]) in seen
+                state |= {name: tensor.clone() for name, tensor in tensors.items()} if is_shared else tensors
+            seen.add((id(layer), route.targets[0].rpartition(".")[2]))
+        for entry, weight in self.origin.weights if plan else ():
+            state |= plan.tensors(entry.matrix.name, weight)  # type: ignore[union-attr]
+        return state

@@ -4,7 +4,8 @@ import json
 import math
 import shutil
 import tempfile
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +14,34 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from ..._backends.reference.pieces import matrices, row_pieces
-from ..._backends.reference.quantizers import decode
-from ...nn._expert_scales import common_height
-from . import architecture, weights
 from .files import CONFIG, INDEX, SINGLE_FILE
-from .recipes import MODELOPT_CONFIG, Recipe, written_config
+from .layout import Layout, WrittenLayout
+from .plan import Plan
+from .quantizing import Quantizer
+from .side_files import SideFiles
 from .source import Source
 
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack")
-_TEMPLATES = "additional_chat_templates"
+_INCOMPLETE = ".incomplete-"
 
 
 @dataclass
 class Report:
-    bytes_read: int = 0
-    bytes_written: int = 0
-    shards: int = 0
-    tensors: int = 0
-    errors: dict[str, float] = field(default_factory=dict)
-    """The relative Frobenius error of each weight that was quantized."""
+    bytes_read: int
+    bytes_written: int
+    shards: int
 
 
 def check_destination(destination: Path) -> None:
-    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
-        raise FileExistsError(f"{destination} exists and is not an empty folder; nothing is ever overwritten")
+    found = list(destination.iterdir()) if destination.is_dir() else []
+    if found or (destination.exists() and not destination.is_dir()):
+        leftovers = [str(path) for path in found if _INCOMPLETE in path.name]
+        remedy = (
+            f". Remove {' and '.join(leftovers)}, left by a run that was killed, unless one is still running"
+        )
+        raise FileExistsError(
+            f"{destination} exists and is not an empty folder; nothing is ever overwritten"
+            + remedy * bool(leftovers)
+        )
 
 
 class _Shards:
@@ -80,107 +84,97 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def _relative_error(values: Tensor, weight: weights.Weight, block_size: tuple[int, int]) -> float:
-    error = size = 0.0
-    for matrix, codes, scales in matrices(values, weight.codes, weight.scales):
-        for rows in row_pieces(matrix):
-            exact = matrix[rows].float()
-            error += float(decode(codes, scales, rows, block_size).sub_(exact).norm()) ** 2
-            size += float(exact.norm()) ** 2
-    return math.sqrt(error / size) if size else 0.0
+def _written_layout(source: Source, layers: list[str]) -> Layout:
+    """The source's own, but with stacked experts apart where transformers reads them so when quantized."""
+    usual, shapes = WrittenLayout(source.parameters, source.layout.used, layers), dict(source.layout.shapes)
+    for route in (route for layer in layers for route in source.routes_of(layer)):
+        if (other := usual.route_to[route.targets[0]]).is_apart and not route.is_apart:
+            for name in route.names:
+                shapes.pop(name, None)
+            shapes |= {name: usual.shapes[name] for name in other.names}
+    return source.layout if shapes == source.layout.shapes else Layout(source.parameters, shapes)
 
 
-def _quantize_tensors(
-    source: Source,
-    chosen: list[str],
-    recipe: Recipe,
-    config: dict[str, Any],
-    shards: _Shards,
-    device: torch.device,
-) -> Report:
-    assert recipe.block_size is not None
-    bn, bk = recipe.block_size
-    tensors, report = source.tensors, Report(tensors=len(source.tensors.paths))
-    to_quantize = {name for layer in chosen for name in source.layers[layer]}
+class Job:
+    """Everything is checked and decided when it is made, and `run` does the work.
 
-    def pass_on(name: str) -> dict[str, Tensor]:
-        values = tensors.read(name)
-        report.bytes_read += values.nbytes
-        if name not in to_quantize:
-            return {name: values}
-        values = values.to(device)
-        parameter = source.places[name].parameter
-        weight = weights.quantize(tensors, name, values, recipe, parameter)
-        height = (
-            common_height(values.shape[1] // 2, bn) if weights.is_gate_up_stack(values, parameter) else bn
-        )
-        report.errors[name] = _relative_error(values, weight, (height, bk))
-        return {key: tensor.cpu() for key, tensor in weights.to_stored(name, weight, config).items()}
+    Attributes:
+        choice: the layers and the block size.
+        doubts: what the user should know before the work starts.
+    """
 
-    sizes = {name: math.prod(tensors.shape(name)) for name in tensors.paths}
-    with tqdm(total=sum(sizes.values()), desc="Quantizing", unit=" values", unit_scale=True) as progress:
-        for name, size in sizes.items():
-            shards.add(pass_on(name))
-            progress.update(size)
-        shards.flush()
-    report.bytes_written, report.shards = shards.total_bytes, len(shards.parts)
-    return report
+    def __init__(
+        self, folder: Path, *, skip: list[str], block_size: tuple[int, int] | None, scale_format: str | None
+    ) -> None:
+        self.source = source = Source(folder)
+        for name in source.spellings:
+            raise source.error(name, "is FP8 already; load this checkpoint with fp8blk.from_pretrained")
+        self.choice, layers, self.recipe = source.choose(None, skip, block_size, scale_format)
+        layout = _written_layout(source, layers)
+        self.plan = Plan(layout, dict.fromkeys(layers, self.recipe), source.quantization.cache)
+        self.side_files = SideFiles(folder, set(source.tensors.paths.values()))
+        self.doubts = [*self.plan.doubts, *self.side_files.left_out]
+
+    def _tensors(self, quantizer: Quantizer) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """Each written matrix or tensor: its name, and what is stored for it."""
+        layout, read = self.source.layout, self.source.tensors.read
+        for route in layout.routes:
+            written = self.plan.layout.route_to[route.targets[0]]
+            if written.names[0] not in self.plan.entries:
+                yield from ((name, {name: read(name)}) for name in route.names)
+                continue
+            bundle = self.plan.layout.bundle(written)
+            assert bundle is not None
+            is_same = written.names == route.names
+            weights = quantizer.stored(route) if is_same else iter(bundle.to_stored(quantizer.held(route)))
+            for matrix in bundle.stored:
+                yield matrix.name, self.plan.tensors(matrix.name, next(weights))
+            del weights
+        yield from ((name, {name: read(name)}) for name in layout.strays)
+
+    def _write_shards(self, shards: _Shards, device: torch.device) -> None:
+        sizes = {name: math.prod(shape) for name, shape in self.plan.layout.shapes.items()}
+        with tqdm(total=sum(sizes.values()), desc="Quantizing", unit=" values", unit_scale=True) as progress:
+            for name, tensors in self._tensors(Quantizer(self.source, self.recipe, device)):
+                shards.add(tensors)
+                tensors.clear()  # or they would outlast their shard
+                progress.update(sizes[name])
+            shards.flush()
+
+    def run(self, destination: Path, max_shard_bytes: int, device: torch.device) -> Report:
+        """The work is done on the destination's file system, and config.json arrives last."""
+        check_destination(destination)
+        destination = destination.resolve()
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        nearby = destination if destination.exists() else destination.parent
+        with tempfile.TemporaryDirectory(prefix=f"{destination.name}{_INCOMPLETE}", dir=nearby) as temporary:
+            work = Path(temporary)
+            shards, finished = _Shards(work, max_shard_bytes), work / "finished"
+            self._write_shards(shards, device)
+            finished.mkdir()
+            self.side_files.copy_to(finished)
+            _write_json(work / "last", self.source.content | {"quantization_config": self.plan.config})
+            for part in work.glob("part-*"):
+                shutil.copymode(
+                    work / "last", part
+                )  # safetensors writes files that only their owner can read
+            shards.publish(finished)
+            destination.mkdir(exist_ok=True)
+            if any(path != work for path in destination.iterdir()):
+                raise FileExistsError(f"{destination} is no longer empty; nothing is ever overwritten")
+            moves = {path: destination / path.name for path in finished.iterdir()}
+            _move_all(moves | {work / "last": destination / CONFIG})
+        bytes_read = sum(path.stat().st_size for path in set(self.source.tensors.paths.values()))
+        return Report(bytes_read, shards.total_bytes, len(shards.parts))
 
 
-def _copy_side_files(source: Path, destination: Path) -> None:
-    """The tokenizer, the licence and whatever else is not weights."""
-    for path in source.iterdir():
-        is_weights = path.name.removesuffix(".index.json").endswith(_WEIGHT_SUFFIXES)
-        if path.name == _TEMPLATES:
-            shutil.copytree(path, destination / path.name)
-        elif path.is_file() and not is_weights and path.name not in (CONFIG, MODELOPT_CONFIG):
-            shutil.copyfile(path, destination / path.name)
-
-
-def quantize_folder(
-    folder: Path,
-    destination: Path,
-    *,
-    skip: list[str],
-    block_size: tuple[int, int] | None,
-    scale_format: str | None,
-    max_shard_bytes: int,
-    device: torch.device,
-) -> Report:
-    check_destination(destination)
-    source = Source(folder)
-    if source.is_quantized:
-        name = next(filter(source.tensors.is_codes, source.tensors.paths))
-        raise source.tensors.error(name, "is FP8 already; load this checkpoint with fp8blk.from_pretrained")
-    chosen, recipe = source.choose(None, skip, block_size, scale_format)
-    assert recipe.block_size is not None and recipe.scale_format is not None
-    # Matrices that transformers has no place for, such as a draft layer's, stay as they are too.
-    strays = [
-        name.removesuffix(".weight")
-        for name in source.tensors.paths
-        if name not in source.places and name.endswith(".weight") and len(source.tensors.shape(name)) == 2
-    ]
-    left_alone = architecture.left_alone(source.skeleton, chosen) + strays
-    config = written_config(recipe.block_size, recipe.scale_format, False, left_alone)
-
-    # The work is done on the destination's file system, and config.json arrives last.
-    destination = destination.resolve()
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    nearby = destination if destination.exists() else destination.parent
-    with tempfile.TemporaryDirectory(prefix=f"{destination.name}.incomplete-", dir=nearby) as temporary:
-        work = Path(temporary)
-        shards = _Shards(work, max_shard_bytes)
-        report = _quantize_tensors(source, chosen, recipe, config, shards, device)
-        (work / "side").mkdir()
-        _copy_side_files(folder, work / "side")
-        destination.mkdir(exist_ok=True)
-        if any(path != work for path in destination.iterdir()):
-            raise FileExistsError(f"{destination} is no longer empty; nothing is ever overwritten")
-        _write_json(work / "last", source.content | {"quantization_config": config})
-        for part in work.glob("part-*"):
-            shutil.copymode(work / "last", part)  # safetensors writes files that only their owner can read
-        for path in (work / "side").iterdir():
-            path.rename(destination / path.name)
-        shards.publish(destination)
-        (work / "last").rename(destination / CONFIG)
-    return report
+def _move_all(moves: dict[Path, Path]) -> None:
+    """Or none, if it is interrupted."""
+    try:
+        for old, new in moves.items():
+            old.rename(new)
+    except BaseException:
+        for old, new in moves.items():
+            if new.exists() and not old.exists():
+                new.rename(old)
+        raise

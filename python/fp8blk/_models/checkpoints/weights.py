@@ -1,177 +1,194 @@
-"""One weight with its scales, as each publisher stores it and as we do."""
+"""A quantized weight, and how it moves between the matrices of a file and those of the layers.
+
+A file may hold apart what a layer holds together, or the reverse, and in another order. Only whole rows ever
+move, so each row takes its scales along and no value is rounded again.
+"""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ... import _scales
-from ..._ops import expectations as expect
-from ...nn import Experts, _expert_scales
-from ...nn._layer import quantize_for_storage
-from .files import Tensors
-from .recipes import PER_TENSOR, Recipe
+from ...nn._layer import bits, quantize_for_storage
 
-_FLOATS = ("BF16", "F16", "F32")
+
+@dataclass(frozen=True)
+class Matrix:
+    """The name and the form of a weight matrix, or of a stack of them."""
+
+    name: str
+    shape: tuple[int, ...]
+    """`[..., N, K]`, also if it is transposed."""
+    is_transposed: bool = False
+    halves: int = 1
+    """2 for a layer's gate and up, which are quantized apart."""
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def half_rows(self) -> int:
+        return self.shape[-2] // self.halves
+
+    def height(self, bn: int) -> int:
+        """That of the blocks that cut all its rows evenly, when each half is cut into blocks of `bn`."""
+        if self.halves == 1:
+            return bn
+        return self.half_rows if bn == -1 else math.gcd(self.half_rows, bn)
+
+    def block_numbers(self, bn: int) -> Tensor:
+        """The number of each row's block."""
+        rows = self.half_rows
+        within = torch.arange(rows, device="cpu") // _scales.block_width(rows, bn)
+        starts = torch.arange(self.rows // rows, device="cpu") * _scales.block_count(rows, bn)
+        return (starts[:, None] + within).flatten()
 
 
 @dataclass(frozen=True)
 class Weight:
     codes: Tensor
+    """`[..., N, K]`, or half as wide in MXFP4."""
     scales: Tensor
+    block_size: tuple[int, int]
     input_scale: Tensor | None = None
+    """One for each matrix."""
+
+    def at_height(self, bn: int) -> "Weight":
+        """In blocks of another height, each with the scales of its first row."""
+        rows = self.codes.shape[-2]
+        old, new = (_scales.block_width(rows, height) for height in (self.block_size[0], bn))
+        scales = self.scales
+        if old != new:
+            blocks = torch.arange(0, rows, new, device=scales.device) // old
+            scales = bits(scales)[..., blocks, :].view(scales.dtype)
+        return replace(self, scales=scales, block_size=(bn, self.block_size[1]))
+
+    def greatest_height(self, bn: int, halves: int = 1) -> int:
+        """`bn`, or its greatest divisor if the scales change within blocks of that height."""
+        rows = self.codes.shape[-2] // halves
+        step = math.gcd(rows, _scales.block_width(rows * halves, self.block_size[0]))
+        scales = bits(self.at_height(step).scales)
+        return _even_height(scales.reshape(-1, rows // step, scales.shape[-1]), step, bn)
+
+    def cpu(self) -> "Weight":
+        input_scale = None if self.input_scale is None else self.input_scale.detach().cpu()
+        return Weight(self.codes.detach().cpu(), self.scales.detach().cpu(), self.block_size, input_scale)
 
 
-def _companion_names(name: str, of_matrix: tuple[str, ...], of_stack: tuple[str, ...]) -> list[str]:
-    if name.endswith(".weight"):
-        return [name.removesuffix("weight") + ending for ending in of_matrix]
-    return [name + ending for ending in of_stack]
+def _even_height(values: Tensor, step: int, bn: int) -> int:
+    """`values` is `[matrices, rows / step, any]`."""
+    changes = (values[:, 1:] != values[:, :-1]).any(2).any(0).nonzero().flatten()
+    return math.gcd(max(bn, 0), *((changes + 1) * step).tolist()) or -1
 
 
-def _scale_names(name: str) -> list[str]:
-    return _companion_names(name, ("weight_scale_inv", "weight_scale", "scale"), ("_scale_inv", "_scale"))
+def quantize(values: Tensor, halves: int, block_size: tuple[int, int], scale_format: str) -> Weight:
+    """The same bits as `convert` gives."""
+    matrix = Matrix("", tuple(values.shape), halves=halves)
+    parts = values.reshape(-1, matrix.half_rows, values.shape[-1]) if halves > 1 else values
+    codes, scales = quantize_for_storage(parts, block_size, scale_format)
+    weight = Weight(codes, scales, block_size).at_height(matrix.height(block_size[0]))
+    scales = weight.scales.reshape(*values.shape[:-2], -1, scales.shape[-1])
+    return replace(weight, codes=codes.reshape(values.shape), scales=scales)
 
 
-def _input_scale_names(name: str) -> list[str]:
-    return _companion_names(name, ("activation_scale", "input_scale"), ("_activation_scale", "_input_scale"))
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    """Matrices of a file, and the layers' matrices that have the same rows."""
+
+    stored: tuple[Matrix, ...]
+    held: tuple[Matrix, ...]
+    order: Tensor | None = None
+    """For each held row in turn, its place among the stored rows. None if they are in the same order."""
+
+    @cached_property
+    def _is_one_for_one(self) -> bool:
+        """Whether each stored matrix is one of those that a layer quantizes by itself."""
+        heights = {matrix.half_rows for matrix in (*self.stored, *self.held)}
+        return self.order is None and len(heights) == 1
+
+    def _stored_blocks(self, heights: Sequence[int]) -> list[Tensor]:
+        numbers = [
+            matrix.block_numbers(bn) * len(self.held) + index
+            for index, (matrix, bn) in enumerate(zip(self.held, heights, strict=True))
+        ]
+        return _move([number[:, None] for number in numbers], self._inverse(), self.stored, 1)
+
+    def _inverse(self) -> Tensor | None:
+        return None if self.order is None else self.order.argsort()
+
+    def stored_heights(self, heights: Sequence[int]) -> list[int]:
+        """The height of each stored matrix's blocks, given that of each held one's."""
+        if self._is_one_for_one and len(set(heights)) == 1:
+            return [heights[0]] * len(self.stored)
+        bn = math.gcd(*(max(height, 0) for height in heights)) or -1
+        return [_even_height(b.reshape(-1, *b.shape[-2:]), 1, bn) for b in self._stored_blocks(heights)]
+
+    def keeps_blocks(self, bn: int) -> bool:
+        """Whether blocks of this height hold the same rows on both sides."""
+
+        def count(matrices: Iterable[Matrix]) -> int:
+            return sum(m.rows // m.half_rows * _scales.block_count(m.half_rows, bn) for m in matrices)
+
+        heights = self.stored_heights([bn] * len(self.held))
+        return set(heights) == {bn} and count(self.stored) == count(self.held)
+
+    def to_held(self, weights: Sequence[Weight]) -> list[Weight]:
+        return _regroup(weights, self.order, self.held)
+
+    def to_stored(self, weights: Sequence[Weight]) -> list[Weight]:
+        return _regroup(weights, self._inverse(), self.stored)
 
 
-def _first_stored(tensors: Tensors, names: list[str]) -> str | None:
-    return next((name for name in names if name in tensors), None)
-
-
-def companions(tensors: Tensors, name: str) -> list[str]:
-    """The names of the scales that are stored for a weight's codes."""
-    return [other for other in (*_scale_names(name), *_input_scale_names(name)) if other in tensors]
-
-
-def complete(recipe: Recipe, tensors: Tensors) -> Recipe:
-    """Fill in what the config of an FP8 checkpoint leaves out."""
-    scales = [
-        (name, scale)
-        for name in tensors.paths
-        if tensors.is_codes(name)
-        for scale in _scale_names(name)
-        if scale in tensors
+def _move(
+    parts: Sequence[Tensor], order: Tensor | None, matrices: Sequence[Matrix], step: int
+) -> list[Tensor]:
+    """Each row of the parts stands for `step` rows of a matrix."""
+    rows = [bits(part).reshape(-1, part.shape[-1]) for part in parts]
+    joined = torch.cat(rows) if len(rows) > 1 else rows[0]
+    joined = joined if order is None else joined[order]
+    pieces = joined.split([matrix.rows // step for matrix in matrices])
+    return [
+        piece.reshape(*matrix.shape[:-2], -1, piece.shape[-1]).view(parts[0].dtype)
+        for piece, matrix in zip(pieces, matrices, strict=True)
     ]
-    # Without a block size, vLLM means one scale a matrix and transformers means (128, 128). Where the shapes
-    # fit both, the two are the same.
-    one_each = all(
-        math.prod(tensors.shape(scale)) == math.prod(tensors.shape(name)[:-2]) for name, scale in scales
-    )
-    are_exponents = all(tensors.dtype(scale) in ("U8", "F8_E8M0") for _, scale in scales)
-    return replace(
-        recipe,
-        block_size=recipe.block_size or (PER_TENSOR if one_each else (128, 128)),
-        scale_format=recipe.scale_format or ("ue8m0" if are_exponents else "fp32"),
-    )
 
 
-def _read_scales(tensors: Tensors, name: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-    scales = tensors.read(name)
-    if scales.dtype not in dtypes:
-        raise tensors.error(name, f"has dtype {scales.dtype}, expected {expect.any_of(dtypes)}")
-    if not _scales.to_float(scales, 0).isfinite().all():
-        raise tensors.error(name, "holds NaN or Inf, expected finite scales; the checkpoint is damaged")
-    return scales
+def _regroup(weights: Sequence[Weight], order: Tensor | None, matrices: Sequence[Matrix]) -> list[Weight]:
+    """The results have blocks that are low enough for every scale, and share their memory."""
+    if (
+        order is None
+        and len(weights) == len(matrices) == 1
+        and weights[0].codes.dim() == len(matrices[0].shape)
+    ):
+        return list(weights)
+    step = 1
+    if order is None:
+        sizes = [size for w in weights for size in (w.codes.shape[-2], max(w.block_size[0], 0))]
+        step = math.gcd(*sizes, *(matrix.shape[-2] for matrix in matrices))
+    scales = [weight.at_height(step).scales for weight in weights]
+    if len({part.dtype for part in scales}) > 1:
+        scales = [_scales.to_float(part, 0) for part in scales]
 
+    input_scales: Sequence[Tensor | None] = [None] * len(matrices)
+    by_row = [
+        weight.input_scale[..., None, None].expand(*part.shape[:-1], 1)
+        for weight, part in zip(weights, scales, strict=True)
+        if weight.input_scale is not None
+    ]
+    if by_row:  # Matrices that are joined share one input scale, the largest.
+        by_row = [part.to(by_row[0].dtype) for part in by_row]
+        input_scales = [part.amax((-2, -1)) for part in _move(by_row, order, matrices, step)]
 
-def _as_blocks(scales: Tensor, expected: tuple[int, ...]) -> Tensor:
-    """ModelOpt adds dimensions of size one, and others drop them. A transposed matrix stays an error."""
-    fits = scales.dim() != len(expected) and scales.squeeze().shape == tuple(
-        size for size in expected if size != 1
-    )
-    return scales.reshape(expected) if fits else scales
-
-
-def with_scales(
-    tensors: Tensors, name: str, codes: Tensor, recipe: Recipe, parameter: str = "weight"
-) -> Weight:
-    """The scales of a stack are fitted to `nn.Experts`, if `parameter` is one of its weights."""
-    assert recipe.block_size is not None
-    if codes.dim() not in (2, 3):
-        raise tensors.error(name, f"has shape {tuple(codes.shape)}, expected FP8 only in matrices")
-    scale_name = _first_stored(tensors, _scale_names(name))
-    if scale_name is None:
-        raise tensors.error(name, f"is FP8 but has no scale, expected {' or '.join(_scale_names(name))}")
-
-    stored = _read_scales(tensors, scale_name, expect.UNPACKED_SCALE_DTYPES)
-    expected = fitted = _scales.weight_shape(codes.shape, recipe.block_size, packed=False)
-    scales = _as_blocks(stored, expected)
-    if parameter in Experts._WEIGHTS and codes.dim() == scales.dim() == 3:
-        bn, bk = recipe.block_size
-        intermediate_size = codes.shape[2] if parameter == "down_proj" else codes.shape[1] // 2
-        block = (_expert_scales.common_height(intermediate_size, bn), bk)
-        fitted = _scales.weight_shape(codes.shape, block, packed=False)
-        if parameter == "down_proj":
-            scales = _expert_scales.fit_down(scales, codes.shape[1], intermediate_size, bn)
-        else:
-            scales = _expert_scales.fit_gate_up(scales, intermediate_size, bn)
-    if scales.shape != fitted:
-        raise tensors.error(
-            scale_name,
-            f"has shape {tuple(stored.shape)}, expected {expected} for a weight {tuple(codes.shape)} "
-            f"with block size {recipe.block_size}; check the block size in the config",
+    codes = _move([weight.codes for weight in weights], order, matrices, 1)
+    block_size = (step, weights[0].block_size[1])
+    return [
+        Weight(own_codes, own_scales, block_size, input_scale)
+        for own_codes, own_scales, input_scale in zip(
+            codes, _move(scales, order, matrices, step), input_scales, strict=True
         )
-    return Weight(codes, scales, _read_input_scale(tensors, name, scale_name, codes.shape[:-2], recipe))
-
-
-def _read_input_scale(
-    tensors: Tensors, name: str, neighbour: str, shape: torch.Size, recipe: Recipe
-) -> Tensor | None:
-    scale_name = _first_stored(tensors, _input_scale_names(name))
-    if scale_name is None and recipe.is_static:
-        names = " or ".join(_input_scale_names(name))
-        raise tensors.error(
-            neighbour, f"has no input scale beside it, expected {names} as the config says static"
-        )
-    if scale_name is None or recipe.is_static is False:
-        return None
-    scale = _read_scales(tensors, scale_name, expect.FLOAT_DTYPES)
-    if scale.numel() != math.prod(shape):
-        raise tensors.error(scale_name, f"has shape {tuple(scale.shape)}, expected one value for each matrix")
-    if not (scale > 0).all():
-        raise tensors.error(scale_name, f"holds {scale.min().item()}, expected a positive scale")
-    return scale.reshape(shape)
-
-
-def check_unquantized(tensors: Tensors, name: str) -> None:
-    """For the weight of a layer, where any other dtype or an unused scale would give wrong values."""
-    if tensors.dtype(name) not in _FLOATS:
-        raise tensors.error(name, f"has dtype {tensors.dtype(name)}, expected F8_E4M3, {', '.join(_FLOATS)}")
-    if scale_name := _first_stored(tensors, _scale_names(name)):
-        raise tensors.error(
-            name,
-            f"has dtype {tensors.dtype(name)}, expected F8_E4M3 as there is a scale for it; "
-            f"if the weight is not quantized, remove {scale_name}",
-        )
-
-
-def is_gate_up_stack(values: Tensor, parameter: str) -> bool:
-    return values.dim() == 3 and parameter == "gate_up_proj"
-
-
-def quantize(tensors: Tensors, name: str, values: Tensor, recipe: Recipe, parameter: str) -> Weight:
-    assert recipe.block_size is not None and recipe.scale_format is not None
-    quantizer = (
-        _expert_scales.quantize_gate_up if is_gate_up_stack(values, parameter) else quantize_for_storage
-    )
-    codes, scales = quantizer(values, recipe.block_size, recipe.scale_format)
-    if _scales.to_float(scales, 0).isnan().any():
-        raise tensors.error(name, "holds Inf, expected finite values; the checkpoint is damaged")
-    return Weight(codes, scales)
-
-
-def to_stored(name: str, weight: Weight, config: dict[str, Any]) -> dict[str, Tensor]:
-    """A weight's tensors, under the names that readers of this `quantization_config` look for."""
-    spelling = 0 if config["quant_method"] == "fp8" else 1
-    is_scalar = spelling == 0 and config["weight_block_size"] is None and weight.codes.dim() == 2
-    stored = {
-        name: weight.codes,
-        _scale_names(name)[spelling]: weight.scales[0, 0] if is_scalar else weight.scales,
-    }
-    if weight.input_scale is not None:
-        stored[_input_scale_names(name)[spelling]] = weight.input_scale
-    return stored
+    ]

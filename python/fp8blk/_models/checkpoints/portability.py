@@ -1,0 +1,114 @@
+"""Chooses the recipe and the layers of a transformers model so that its checkpoint is read everywhere."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...nn._layer import QuantizedLayer
+from .layout import Layout, Route, WrittenLayout
+from .merged import merged_layers
+from .parameters import Parameters
+from .recipes import PER_CHANNEL
+
+_SQUARE_BLOCKS = ((128, 128), (64, 64), (32, 32))
+_NEARLY_ALL = 0.8
+"""Larger blocks are faster, and are taken if they fit this share of the weights that the smallest fit."""
+_MOST = 0.5
+"""Below this share in blocks, scales are per channel. That needs another package in transformers."""
+
+Reasons = dict[str, str]
+
+
+def _groups(layout: Layout) -> list[list[str]]:
+    """The layers that a file or a server holds as one."""
+    layers = {
+        name.removesuffix(".weight"): route.layers
+        for route in layout.routes
+        if not route.is_apart and route.targets[0] in layout.parameters.matrices
+        for name in route.names
+    }
+    merged = ([layer for part in parts for layer in layers[part]] for _, parts in merged_layers(layers))
+    return [group for group in (*layers.values(), *merged) if len(set(group)) > 1]
+
+
+def _with_their_groups(groups: list[list[str]], taken: set[str], reasons: Reasons) -> Reasons:
+    reasons = dict(reasons)
+    for group in groups * 2:  # a layer is in two groups at most
+        if left := [layer for layer in group if layer not in taken or layer in reasons]:
+            for layer in taken.intersection(group).difference(reasons):
+                reasons[layer] = f"servers merge it with {left[0].rpartition('.')[2]}, which is left"
+    return reasons
+
+
+def _misfit(layout: Layout, route: Route, block_size: tuple[int, int]) -> str | None:
+    """Why transformers or vLLM would not read these weights in this recipe."""
+    bundle = layout.bundle(route)
+    assert bundle is not None
+    bn, bk = block_size
+    own, stored = (name.rpartition(".")[2] for name in (route.targets[0], route.names[0]))
+    # Stacks under their own names are most of a model, and servers read them. They are taken all the same.
+    is_known_stack = len(bundle.held[0].shape) == 3 and (own == stored or route.is_apart)
+    if not is_known_stack and not layout.scales_follow(route):
+        return "transformers would not find its scales; name a block size to quantize it all the same"
+    if bk != -1 and any(matrix.half_rows % bn or matrix.shape[-1] % bk for matrix in bundle.held):
+        return f"it is not whole blocks of {bn} x {bk}; name a block size to quantize it all the same"
+    if not bundle.keeps_blocks(bn):
+        return "checkpoints hold its rows in another order; name a block size to quantize it all the same"
+    return None
+
+
+def fit(
+    model: Any, names: Sequence[str], block_size: tuple[int, int] | None, *, keeps_names: bool
+) -> tuple[tuple[int, int], Reasons]:
+    """The block size, and the reason to leave each of the named layers that is better left.
+
+    With a `block_size`, only those are left that are merged with a layer that is left. With `keeps_names`
+    none is, and saving says who would refuse the checkpoint.
+    """
+    parameters = Parameters(model)
+    done = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLayer)}
+    layers = [name for name in names if name in parameters.layers]
+    try:
+        layout = WrittenLayout(parameters, None, [*layers, *done])
+    except ValueError:  # No checkpoint holds this model, which saving it will say.
+        return block_size or _SQUARE_BLOCKS[0], {}
+    groups, taken = _groups(layout), {*names, *done}
+    routes = {
+        layout.route_to[m.name]
+        for layer in layers
+        for m in parameters.layers[layer]
+        if m.name in layout.route_to
+    }
+    unwritable = {
+        layer: "transformers makes it from a checkpoint's tensors in a way that codes cannot follow"
+        for route in routes
+        if layout.bundle(route) is None
+        for layer in route.layers
+    }
+
+    def with_groups(reasons: Reasons) -> Reasons:
+        reasons = reasons if keeps_names else _with_their_groups(groups, taken, reasons)
+        return {name: reasons[name] for name in names if name in reasons}
+
+    if block_size is not None:
+        return block_size, {} if keeps_names else with_groups(unwritable)
+
+    def left_by(block: tuple[int, int]) -> Reasons:
+        misfits = ((route, _misfit(layout, route, block)) for route in routes if layout.bundle(route))
+        return with_groups(
+            unwritable | {layer: why for route, why in misfits if why for layer in route.layers}
+        )
+
+    def size(left: Reasons) -> int:
+        return sum(
+            m.rows * m.shape[-1] for layer in layers if layer not in left for m in parameters.layers[layer]
+        )
+
+    in_use = {layer.block_size for layer in done.values()}
+    options = {block: left_by(block) for block in (*_SQUARE_BLOCKS, PER_CHANNEL)}
+    sizes = {block: size(left) for block, left in options.items()}
+    in_blocks = sizes[_SQUARE_BLOCKS[-1]]
+    best = next(block for block in _SQUARE_BLOCKS if sizes[block] >= _NEARLY_ALL * in_blocks)
+    if in_blocks < _MOST * sizes[PER_CHANNEL]:
+        best = PER_CHANNEL
+    best = next((block for block in options if block in in_use and sizes[block]), best)
+    return best, {} if keeps_names else options[best]

@@ -1,0 +1,84 @@
+"""Our quantizer for transformers, through which it places the FP8 layers, saves them and dequantizes them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ...nn._layer import QuantizedLayer
+from ..dequantize import dequantize
+from .layout import identities
+from .origin import Origin
+from .saving import Writer
+
+_METHOD = "fp8blk"
+
+
+@register_quantization_config(_METHOD)
+class PlaceLayers(QuantizationConfigMixin):
+    """Carries finished layers through transformers' `from_pretrained`. It is never saved."""
+
+    def __init__(self, layers: dict[str, QuantizedLayer]) -> None:
+        self.quant_method = _METHOD  # type: ignore[assignment]
+        self.layers = layers
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PlaceLayers":
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": _METHOD}
+
+
+@register_quantizer(_METHOD)
+class _Quantizer(HfQuantizer):
+    origin = Origin()
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        for name, layer in self.quantization_config.layers.items():  # type: ignore[attr-defined]
+            model.set_submodule(name, layer)
+
+    def update_weight_conversions(self, *_: Any, **__: Any) -> list[Any]:
+        return []  # the tensors come converted
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
+            return model.state_dict(), {}
+        writer = Writer(model, self.origin)
+        tensors = writer.tensors()
+        model.config.quantization_config = writer.config
+        model._weight_conversions = []  # the tensors have their stored names already
+        return tensors, {}
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        model._weight_conversions = None
+        return dequantize(model, dtype)
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def make_savable(model: Any, origin: Origin | None = None) -> None:
+    """Make `save_pretrained` write a transformers model as an ordinary FP8 checkpoint."""
+    former = getattr(model, "hf_quantizer", None)
+    if origin is None and isinstance(former, _Quantizer):
+        origin = former.origin
+    elif origin is None:
+        used = getattr(model, "_weight_conversions", None)
+        origin = Origin(identities(used) if used else None)
+    model.hf_quantizer = _Quantizer(PlaceLayers({}))
+    model.hf_quantizer.origin = origin
+    model.is_quantized = False  # which would forbid casts such as .half(), and our layers survive them
+    try:
+        model.config.quantization_config = Writer(model, origin).config
+    except ValueError:  # The model runs all the same, and saving it raises this again.
+        vars(model.config).pop("quantization_config", None)

@@ -1,11 +1,11 @@
 # libfp8blk.so, and the tuning program that shares its kernels.
 
 include(cmake/cuda_archs.cmake)
+include(cmake/cuda_language.cmake)
 
 set(FP8BLK_CUDA_ARCHS "" CACHE STRING "GPU architectures; empty for all that have kernels")
-fp8blk_parse_cuda_archs("${FP8BLK_CUDA_ARCHS}" archs)
+fp8blk_parse_cuda_archs("${FP8BLK_CUDA_ARCHS}" "${CMAKE_CUDA_COMPILER_VERSION}" archs)
 
-include(cmake/cuda_language.cmake)
 fp8blk_link_python_package(torch torch torch_root)
 
 # Sets `result` to the files matching the patterns. A file under a folder such as sm90/ is compiled for that
@@ -17,9 +17,9 @@ function(fp8blk_glob_sources result)
   foreach(source IN LISTS sources)
     set(source_archs ${archs})
     if(NOT source MATCHES "/plan/" AND source MATCHES "/sm([0-9]+)/")
-      list(FILTER source_archs INCLUDE REGEX "^${CMAKE_MATCH_1}a$")
+      list(FILTER source_archs INCLUDE REGEX "^${CMAKE_MATCH_1}[af]$")
     elseif(source MATCHES "/stubs/sm([0-9]+)")
-      if("${CMAKE_MATCH_1}a" IN_LIST archs)
+      if("${CMAKE_MATCH_1}a" IN_LIST archs OR "${CMAKE_MATCH_1}f" IN_LIST archs)
         continue()
       endif()
     endif()
@@ -35,7 +35,8 @@ function(fp8blk_glob_sources result)
 endfunction()
 
 fp8blk_glob_sources(op_sources csrc/ops/*.cpp)
-fp8blk_glob_sources(cutlass_backend_sources csrc/sm90/cutlass_gemm/*.cu csrc/sm100/*.cu csrc/sm100/*.cpp)
+fp8blk_glob_sources(cutlass_backend_sources csrc/sm90/cutlass_gemm/*.cu csrc/sm90/cutlass_gemm/*.cpp
+                    csrc/sm100/*.cu csrc/sm100/*.cpp)
 fp8blk_glob_sources(kernel_sources csrc/*.cpp csrc/*.cu)
 list(FILTER kernel_sources EXCLUDE REGEX "^csrc/bindings/")
 list(REMOVE_ITEM kernel_sources ${op_sources} ${cutlass_backend_sources})
@@ -63,4 +64,6 @@ fp8blk_glob_sources(sweep_sources benchmarks/tuning/*.cu)
 if(sweep_sources AND "90a" IN_LIST archs)  # a source distribution has none, and it tunes only sm90
   add_executable(fp8blk_sweep EXCLUDE_FROM_ALL ${sweep_sources})
   target_link_libraries(fp8blk_sweep PRIVATE fp8blk_kernels)
+else()
+  add_custom_target(fp8blk_sweep COMMAND "${CMAKE_COMMAND}" -E echo "This build has no sm90 kernels to tune")
 endif()

@@ -3,10 +3,9 @@
 #include <string>
 
 #include "gemm/add_bias.h"
+#include "ops/product_cutlass.h"
 #include "ops/product_mxfp8.h"
 #include "ops/product_sm100.h"
-#include "quantize/quantize.h"
-#include "sm90/cutlass_gemm/gemm.h"
 #include "sm90/fp8_gemm/gemm.h"
 
 namespace fp8blk::ops {
@@ -116,7 +115,7 @@ void Product::run() {
   if (shape.k == 0)
     return launch_add_bias(batches, shape.m, shape.n, {}, params.bias, params.out, call_.stream());
   if (call_.architecture() == 100) return run_on_sm100(call_, params, expected_m_, options_);
-  if (options_.backend == Backend::kCutlass) return run_cutlass();
+  if (options_.backend == Backend::kCutlass) return run_cutlass(call_, params, options_);
   if (sm90::mxfp8::serves(params)) return run_mxfp8(call_, params, options_);
   const sm90::fp8::Plan chosen = plan();
   if (chosen.quantizer_sms > 0) start_token_stream(chosen);
@@ -139,28 +138,6 @@ void Product::start_token_stream(const sm90::fp8::Plan& plan) {
   params.token_flags =
       reinterpret_cast<uint32_t*>(call_.temporary(1, plan.token_stream(shape).count(), Element::kInt32).data);
   sm90::fp8::launch_token_stream(x, params, plan, call_.stream());
-}
-
-// The stock kernel takes one layout of fp32 scales and gives fp32 sums, so this path makes copies.
-void Product::run_cutlass() {
-  const GemmShape& shape = params.shape;
-  const cudaStream_t stream = call_.stream();
-  const int groups = shape.k_blocks(), scale_rows = ceil_div(shape.n, shape.block_n);
-  const View a_scales = call_.temporary_scales(shape.m, groups);
-  const View w_scales = call_.temporary(scale_rows, groups, Element::kFloat32, /*dense=*/true);
-  const View sums = call_.temporary(shape.m, shape.n, Element::kFloat32);
-  launch_convert_scales({1, shape.m, groups}, params.a_scales, a_scales, nullptr, stream);
-  launch_convert_scales({1, scale_rows, groups}, params.w_scales, w_scales, nullptr, stream);
-
-  const auto leading = [&](const View& codes) {
-    return greatest<int64_t>(codes.row_stride, round_up(shape.k, 16));
-  };
-  sm90::launch_cutlass_gemm({params.a.data, params.w.data, reinterpret_cast<float*>(a_scales.data),
-                             reinterpret_cast<float*>(w_scales.data), reinterpret_cast<float*>(sums.data),
-                             shape.m, shape.n, shape.k, leading(params.a), leading(params.w),
-                             sums.row_stride / 4, shape.block_n == 1, call_.sms(options_)},
-                            stream);
-  launch_add_bias(1, shape.m, shape.n, sums, params.bias, params.out, stream);
 }
 
 }  // namespace fp8blk::ops

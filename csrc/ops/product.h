@@ -45,7 +45,6 @@ class Product {
   sm90::fp8::Request request() const;
   sm90::fp8::Plan plan() const;
   void start_token_stream(const sm90::fp8::Plan& plan);
-  void run_cutlass();
 
   Call& call_;
   Options options_;

@@ -26,6 +26,6 @@ void mxfp8::launch_gemm(const GemmParams&, const Bf16Operand&, const Plan&, cuda
 
 void fused_moe::launch_experts(const Params&, cudaStream_t) { refuse(); }
 
-void launch_cutlass_gemm(const CutlassGemmParams&, cudaStream_t) { refuse(); }
+void stock::launch_gemm(const GemmParams&, const Capacity&, int, cudaStream_t) { refuse(); }
 
 }  // namespace fp8blk::sm90

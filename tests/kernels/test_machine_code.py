@@ -29,10 +29,11 @@ SM100_VARIANTS = ("few tokens", "one SM", "two SMs", "row scales", "fine groups"
 
 
 def cuobjdump(architecture, *options):
-    if architecture not in fp8blk.build_info()["cuda_archs"]:
+    targets = [target for target in fp8blk.build_info()["cuda_archs"] if target[:-1] == architecture[:-1]]
+    if not targets:
         pytest.skip(f"fp8blk was built without {architecture}")
     environment = os.environ | {"PATH": f"{TOOLS}{os.pathsep}{os.environ['PATH']}"}
-    command = [TOOLS / "cuobjdump", *options, "-arch", f"sm_{architecture}", LIBRARY]
+    command = [TOOLS / "cuobjdump", *options, "-arch", f"sm_{targets[0]}", LIBRARY]
     return subprocess.check_output(command, text=True, env=environment)
 
 
@@ -127,7 +128,7 @@ def test_no_buffer_of_scales_is_freed_before_it_has_been_read():
     names = [
         name
         for name in kernel_names("90a")
-        if re.search("^_ZN6fp8blk.*(gemm|mxfp8)_kernel|fused_experts", name)
+        if re.search("^_ZN6fp8blk.*(gemm|mxfp8)_kernel|fused_experts", name) and "5stock" not in name
     ]
     early = []
     for name, text in listings("90a", names).items():
@@ -143,6 +144,15 @@ def test_no_buffer_of_scales_is_freed_before_it_has_been_read():
     assert early == []
 
 
+def test_the_quantizers_fence_before_tma_refills_their_values():
+    streaming = [name for name in kernel_names("90a") if "stream_tokens" in name]
+    for text in listings("90a", streaming).values():
+        code = [each.text for each in machine_code.decoded(text).values()]
+        last_load = max(index for index, each in enumerate(code) if "UTMALDG" in each)
+        last_read = max(index for index, each in enumerate(code[:last_load]) if "LDS" in each)
+        assert count(code[last_read:last_load], "FENCE.VIEW.ASYNC") == 1
+
+
 def test_only_the_gemms_differ_between_architectures():
     """The quantizers and moe's small kernels are there for both, and neither has the other's products."""
 
@@ -151,7 +161,7 @@ def test_only_the_gemms_differ_between_architectures():
         return {name for name in kernel_names(architecture) if not re.search(own, name)}
 
     both = shared("100a", "^_ZN6fp8blk5sm100")
-    assert both == shared("90a", "^_ZN6fp8blk4sm90|^_ZN7cutlass13device_kernel.*Sm90")
+    assert both == shared("90a", "^_ZN6fp8blk4sm90")
     assert any("quantize" in name for name in both) and any("sort_slots" in name for name in both)
 
 

@@ -2,108 +2,96 @@
 // another loads scales with cp.async, and two consumer warpgroups share each 128 x 128 tile.
 #pragma once
 
-#include <stdexcept>
-#include <string>
-
 // CUTLASS's headers are not self-contained: each block needs the ones above it.
 #include <cute/tensor.hpp>
 //
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
-//
-#include <cutlass/device_kernel.h>
 
+#include "common/launch.cuh"
 #include "common/tensor_map_fix.h"
+#include "sm90/common/hardware.h"
+#include "sm90/cutlass_gemm/epilogue.cuh"
 #include "sm90/cutlass_gemm/gemm.h"
 
-namespace fp8blk::sm90 {
-
-namespace stock {
+namespace fp8blk::sm90::stock {
 
 using Code = cutlass::float_e4m3_t;
-using Tile = cute::Shape<cute::_128, cute::_128, cute::_128>;
-using Cluster = cute::Shape<cute::_1, cute::_1, cute::_1>;  // so that any sm_count can be honoured
-using RowMajor = cutlass::layout::RowMajor;
 
-using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
-    cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Tile, Cluster,
-    cutlass::epilogue::collective::EpilogueTileAuto, float, float, void, RowMajor, 4, float, RowMajor, 4,
-    cutlass::epilogue::TmaWarpSpecializedCooperative,
-    cutlass::epilogue::fusion::Sm90EVT<cutlass::epilogue::fusion::Sm90AccFetch>>::CollectiveOp;
-constexpr int kEpilogueBytes = sizeof(Epilogue::SharedStorage);
-
+// With both strides left to run time, CUTLASS reads the scales one by one, wherever they lie.
 template <int kBlockRows>
-struct Gemm {
-  using Scales = cutlass::detail::Sm90BlockwiseScaleConfig<1, kBlockRows, 128, cute::GMMA::Major::MN,
-                                                           cute::GMMA::Major::K>;
+auto scale_layout(const View& scales, int rows, int k) {
+  using namespace cute;
+  return make_layout(make_shape(make_shape(Int<kBlockRows>{}, fp8blk::ceil_div(rows, kBlockRows)),
+                                make_shape(Int<kBlockK>{}, fp8blk::ceil_div(k, kBlockK)), 1),
+                     make_stride(make_stride(_0{}, scales.row_stride / 4),
+                                 make_stride(_0{}, scales.column_stride / 4), int64_t{0}));
+}
 
+template <int kBlockRows, int kCtas>
+struct Gemm {
+  using Side = cute::Int<kTileSide>;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
       cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Code,
-      cute::tuple<RowMajor, typename Scales::LayoutSFA>, 16, Code,
-      cute::tuple<cutlass::layout::ColumnMajor, typename Scales::LayoutSFB>, 16, float, Tile, Cluster,
-      cutlass::gemm::collective::StageCountAutoCarveout<kEpilogueBytes>,
+      cute::tuple<cutlass::layout::RowMajor, decltype(scale_layout<1>({}, 0, 0))>, 16, Code,
+      cute::tuple<cutlass::layout::ColumnMajor, decltype(scale_layout<kBlockRows>({}, 0, 0))>, 16, float,
+      cute::Shape<Side, Side, cute::Int<kBlockK>>, cute::Shape<cute::_1, cute::Int<kCtas>, cute::_1>,
+      cutlass::gemm::collective::StageCountAutoCarveout<sizeof(WarpStore::SharedStorage)>,
       cutlass::gemm::KernelTmaWarpSpecializedCooperativeFP8Blockwise>::CollectiveOp;
+  static_assert(!Mainloop::IsTmaLoadSFA && !Mainloop::IsTmaLoadSFB);
 
   using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop, Epilogue,
                                                       cutlass::gemm::PersistentScheduler>;
+  static_assert(Kernel::SharedStorageSize <= kWholeSmBytes);
 };
 
-template <class TmaCopy>
-void fix_tensor_map(TmaCopy& copy, int64_t rows, int64_t row_stride, int64_t columns, size_t element_bytes) {
-  fix_small_tensor_map(const_cast<CUtensorMap&>(*copy.get_tma_descriptor()),
-                       ((rows - 1) * row_stride + columns) * element_bytes);
+template <int kBlockRows, int kCtas>
+__global__ void __cluster_dims__(1, kCtas, 1) __launch_bounds__(3 * 128, 1)
+    gemm_kernel(const __grid_constant__ typename Gemm<kBlockRows, kCtas>::Kernel::Params params) {
+  extern __shared__ __align__(1024) char shared[];
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  typename Gemm<kBlockRows, kCtas>::Kernel{}(params, shared);
+  cute::tma_store_wait<0>();  // shared memory must outlast the epilogue's stores
 }
 
-}  // namespace stock
-
-template <int kBlockRows>
-void launch_cutlass_kernel(const CutlassGemmParams& p, cudaStream_t stream) {
-  using Gemm = stock::Gemm<kBlockRows>;
-  using stock::Code;
-  using Scales = typename Gemm::Scales;
-  using Kernel = typename Gemm::Kernel;
-  static_assert(Kernel::SharedStorageSize <= 227 * 1024, "more shared memory than an sm90 block can have");
-
-  const auto check = [](cudaError_t error) {
-    if (error == cudaSuccess) return;
-    cudaGetLastError();  // or the next launch would report it again
-    throw std::runtime_error(std::string("fp8blk: cannot launch the CUTLASS GEMM: ") +
-                             cudaGetErrorString(error));
+// CUTLASS's can_implement is not asked: it takes every operand to be packed, and so refuses ragged sizes that
+// TMA handles.
+template <int kBlockRows, int kCtas>
+void launch_kernel(const GemmParams& params, int clusters, cudaStream_t stream) {
+  using Kernel = typename Gemm<kBlockRows, kCtas>::Kernel;
+  const GemmShape& shape = params.shape;
+  // A single row has no stride of its own.
+  const auto leading = [&](const View& codes) {
+    return greatest<int64_t>(codes.row_stride, fp8blk::round_up(shape.k, 16));
   };
-  // This comes first because it also gives a new thread the context that encoding a descriptor needs.
-  check(cudaFuncSetAttribute(cutlass::device_kernel<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             Kernel::SharedStorageSize));
-
-  const auto problem = cute::make_shape(p.m, p.n, p.k, 1);
-  const auto row_major = [](int64_t stride) { return cute::make_stride(stride, cute::_1{}, int64_t{0}); };
-  // The shape of m rows with the strides of padded_m: the padding is stepped over and never read.
-  const int padded_m = cute::round_up(p.m, 4);
-  const auto a_scales_layout =
-      cute::make_layout(Scales::tile_atom_to_shape_SFA(problem).shape(),
-                        Scales::tile_atom_to_shape_SFA(cute::make_shape(padded_m, p.n, p.k, 1)).stride());
+  const auto codes = [](const View& view) { return reinterpret_cast<const Code*>(view.data); };
+  const auto strides = [&](const View& view) {
+    return cute::make_stride(leading(view), cute::_1{}, int64_t{0});
+  };
+  const auto floats = [](const View& view) { return reinterpret_cast<const float*>(view.data); };
 
   typename Kernel::Arguments arguments{
       cutlass::gemm::GemmUniversalMode::kGemm,
-      problem,
-      {static_cast<const Code*>(p.a), row_major(p.lda), static_cast<const Code*>(p.w), row_major(p.ldw),
-       p.a_scales, a_scales_layout, p.w_scales, Scales::tile_atom_to_shape_SFB(problem)},
-      {{}, nullptr, row_major(p.ldo), p.out, row_major(p.ldo)}};
-  arguments.hw_info.sm_count = p.sm_count;
+      {shape.m, shape.n, shape.k, 1},
+      {codes(params.a), strides(params.a), codes(params.w), strides(params.w), floats(params.a_scales),
+       scale_layout<1>(params.a_scales, shape.m, shape.k), floats(params.w_scales),
+       scale_layout<kBlockRows>(params.w_scales, shape.n, shape.k)},
+      {params.out, params.bias}};
+  arguments.hw_info.sm_count = clusters * kCtas;
+  arguments.hw_info.max_active_clusters = clusters;
 
-  auto params = Kernel::to_underlying_arguments(arguments, /*workspace=*/nullptr);
-  stock::fix_tensor_map(params.mainloop.tma_load_a, p.m, p.lda, p.k, sizeof(Code));
-  stock::fix_tensor_map(params.mainloop.tma_load_b, p.n, p.ldw, p.k, sizeof(Code));
-  stock::fix_tensor_map(params.epilogue.tma_store_d, p.m, p.ldo, p.n, sizeof(float));
-  static_assert(!Gemm::Mainloop::IsTmaLoadSFB);
-  if constexpr (Gemm::Mainloop::IsTmaLoadSFA) {
-    stock::fix_tensor_map(params.mainloop.tma_load_sfa, cute::ceil_div(p.k, 128), padded_m, p.m,
-                          sizeof(float));
-  }
-
-  void* kernel_arguments[] = {&params};
-  check(cudaLaunchKernel(cutlass::device_kernel<Kernel>, Kernel::get_grid_shape(params),
-                         Kernel::get_block_shape(), kernel_arguments, Kernel::SharedStorageSize, stream));
+  auto kernel_params = Kernel::to_underlying_arguments(arguments, /*workspace=*/nullptr);
+  const auto fix = [&](auto& load, const View& view, int rows) {
+    fix_small_tensor_map(const_cast<CUtensorMap&>(*load.get_tma_descriptor()),
+                         (rows - 1) * leading(view) + shape.k);
+  };
+  fix(kernel_params.mainloop.tma_load_a, params.a, shape.m);
+  fix(kernel_params.mainloop.tma_load_b, params.w, shape.n);
+  launch(gemm_kernel<kBlockRows, kCtas>,
+         {Kernel::get_grid_shape(kernel_params), Kernel::MaxThreadsPerBlock, Kernel::SharedStorageSize},
+         stream, kernel_params);
 }
 
-}  // namespace fp8blk::sm90
+}  // namespace fp8blk::sm90::stock

@@ -1,3 +1,3 @@
 #include "sm90/cutlass_gemm/kernel.cuh"
 
-template void fp8blk::sm90::launch_cutlass_kernel<1>(const CutlassGemmParams&, cudaStream_t);
+template void fp8blk::sm90::stock::launch_kernel<1, 1>(const GemmParams&, int, cudaStream_t);

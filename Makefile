@@ -9,7 +9,7 @@ BIN := $(CURDIR)/.venv/bin
 VENV := .venv/ready-with-torch-$(TORCH_VERSION)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-hosts test-gpu lint format install wheel sweep host clean
+.PHONY: demo test test-hosts test-gpu lint format install wheel local-wheel sweep host clean
 .NOTPARALLEL:
 
 demo: install
@@ -33,19 +33,21 @@ test-gpu: install
 	$(SANITIZE) --tool memcheck "$(BIN)/python" tests/launch_all_kernels.py
 	"$(BIN)/python" tests/racecheck.py
 
-# The plugins, in the released vLLM and SGLang.
-test-hosts: wheel build/hosts/ready
+# The plugins, in the released vLLM and SGLang. Each name has a requirements file, and starts with its host.
+HOSTS = $(patsubst tests/hosts/requirements-%.txt,%,$(wildcard tests/hosts/requirements-*.txt))
+
+test-hosts: local-wheel build/hosts/ready
 	build/hosts/venv/bin/pip install --quiet --force-reinstall --no-deps dist/fp8blk-*.whl
-	for host in vllm sglang; do \
+	for host in $(HOSTS); do \
 	  PYTHONPATH="$(CURDIR)/build/hosts/$$host" build/hosts/venv/bin/python -m pytest \
-	    tests/hosts/real_$$host.py $(PYTEST_ARGS) || exit; \
+	    tests/hosts/real_$${host%%-*}*.py $(PYTEST_ARGS) || exit; \
 	done
 
 build/hosts/ready: $(wildcard tests/hosts/requirements*.txt)
 	rm -rf build/hosts
 	$(PYTHON) -m venv build/hosts/venv
 	build/hosts/venv/bin/pip install --quiet -r tests/hosts/requirements.txt
-	for host in vllm sglang; do \
+	for host in $(HOSTS); do \
 	  build/hosts/venv/bin/pip install --quiet --no-deps --target build/hosts/$$host \
 	    -r tests/hosts/requirements-$$host.txt || exit; \
 	done
@@ -64,15 +66,17 @@ format: $(VENV)
 	"$(BIN)/ruff" format .
 	@"$(BIN)/clang-format" -i $(CXX_SOURCES)
 
+# `wheel` is for any machine, and `local-wheel` for this one's GPU.
 # setuptools never empties build/lib*, so a deleted module would stay in the wheel.
-wheel: $(VENV)
+wheel: export FP8BLK_CUDA_ARCHS ?= all
+wheel local-wheel: $(VENV)
 	rm -rf build/lib* dist/fp8blk-*.whl
 	"$(BIN)/pip" wheel --verbose --no-build-isolation --no-deps --wheel-dir dist .
 
-install: wheel
+install: local-wheel
 	"$(BIN)/pip" install --quiet --force-reinstall --no-deps dist/fp8blk-*.whl
 
-sweep: wheel
+sweep: local-wheel
 	@case $$(echo dist/fp8blk-*.whl) in \
 	  *-any.whl) echo "The wheel has the CPU ops alone, so fp8blk_sweep is not built either" ;; \
 	  *) "$(BIN)/cmake" --build build/cuda --target fp8blk_sweep ;; \

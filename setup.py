@@ -1,6 +1,8 @@
 """Builds libfp8blk.so with CMake and ninja where nvcc is found, and the CPU ops alone where it is not."""
 
+import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,12 +14,57 @@ from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
 BUILD_FOLDER = ROOT / "build" / "cuda"
-CUDA_ARCHS = os.environ.get("FP8BLK_CUDA_ARCHS", "")
 CUTLASS_DIR = os.environ.get("FP8BLK_CUTLASS_DIR", "")
+# What TORCH_CUDA_ARCH_LIST may call the GPUs that have kernels.
+HAS_KERNELS = re.compile(r"(9\.0|10\.[03])[af]?")
+GPU_NAMES = {"hopper": "9.0", "blackwell": "10.0", "all": "9.0 10.0", "common": "9.0 10.0"}
+
+
+def visible_gpus() -> list[str]:
+    """Their compute capabilities, from the driver: pip has not installed torch yet."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    count, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
+        return []
+    capabilities = []
+    for device in range(count.value):
+        driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), device)
+        capabilities.append(f"{major.value}.{minor.value}")
+    return capabilities
+
+
+def choose_archs() -> str:
+    """For cmake/cuda_archs.cmake, or "none". torch's list serves every extension, so it may name any GPU."""
+    if named := os.environ.get("FP8BLK_CUDA_ARCHS", "").strip().lower():
+        return named
+    listed = re.findall(r"[^\s,;]+", os.environ.get("TORCH_CUDA_ARCH_LIST", "").lower().replace("+ptx", ""))
+    gpus = visible_gpus() if listed in ([], ["native"]) else listed
+    if not gpus:
+        return "all"
+    words = " ".join(GPU_NAMES.get(gpu, gpu) for gpu in gpus).split()
+    if archs := sorted(set(filter(HAS_KERNELS.fullmatch, words))):
+        return " ".join(archs)
+    print(
+        f"fp8blk: there are no kernels for {', '.join(gpus)}; FP8BLK_CUDA_ARCHS=all builds them",
+        file=sys.stderr,
+    )
+    return "none"
+
+
+def count_jobs() -> str:
+    for variable in ("CMAKE_BUILD_PARALLEL_LEVEL", "MAX_JOBS"):
+        if jobs := os.environ.get(variable, "").strip():
+            if not jobs.isdecimal() or int(jobs) < 1:
+                sys.exit(f"fp8blk: {variable} is {jobs!r}, expected a count of 1 or more")
+            return jobs
+    return str(len(os.sched_getaffinity(0)))
 
 
 def find_nvcc() -> str | None:
-    if CUDA_ARCHS.strip().lower() == "none":
+    if CUDA_ARCHS == "none":
         return None
     if named := os.environ.get("CUDACXX"):
         return shutil.which(named) or sys.exit(f"fp8blk: CUDACXX is {named}, which is not a program")
@@ -44,8 +91,7 @@ class BuildWithCMake(build_ext):
             cmake("--fresh", "-G", "Ninja", "-S", ROOT, "-B", BUILD_FOLDER, *settings)
             record.write_text(environment)
 
-        jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
-        cmake("--build", BUILD_FOLDER, "--parallel", jobs)
+        cmake("--build", BUILD_FOLDER, "--parallel", count_jobs())
         package = Path(self.get_ext_fullpath(ext.name)).resolve().parent
         cmake("--install", BUILD_FOLDER, "--strip", "--prefix", package)
 
@@ -62,9 +108,10 @@ def cmake(*arguments: str | Path) -> None:
         sys.exit("fp8blk: building the CUDA library failed; the reason is above")
 
 
+CUDA_ARCHS = choose_archs()
 NVCC = find_nvcc()
 if NVCC is None:
-    print("fp8blk: building the CPU ops alone (no nvcc, or FP8BLK_CUDA_ARCHS=none)", file=sys.stderr)
+    print("fp8blk: building the CPU ops alone (no nvcc, or no architecture to build for)", file=sys.stderr)
     setup()
 else:
     cutlass = [] if CUTLASS_DIR else (ROOT / "third_party/cutlass/requirements.txt").read_text().split()

@@ -23,14 +23,32 @@ GetStream find_get_stream() {
   return reinterpret_cast<GetStream>(function);
 }
 
-// FP8BLK_CUDA_ARCHS reads "90a,100a". Code for such a target runs on no other architecture.
-constexpr bool is_compiled_for(int architecture) {
+// FP8BLK_CUDA_ARCHS reads "90a,100f". Code for an "a" target runs on that GPU alone, and code for an "f"
+// target on the later ones of its family too. Gives the target's number, or 0 if there is none for the GPU.
+constexpr int target_for(int capability) {
   int number = 0;
-  for (const char c : std::string_view(FP8BLK_CUDA_ARCHS ",")) {
-    if (c == ',' && std::exchange(number, 0) == architecture) return true;
-    if (c >= '0' && c <= '9') number = 10 * number + (c - '0');
+  for (const char c : std::string_view(FP8BLK_CUDA_ARCHS)) {
+    if (c >= '0' && c <= '9') {
+      number = 10 * number + (c - '0');
+    } else if (number == capability || (c == 'f' && number / 10 == capability / 10 && number < capability)) {
+      return number;
+    } else {
+      number = 0;
+    }
   }
-  return false;
+  return 0;
+}
+
+int capability_of(int device) {
+  static PerDevice<int> capabilities;
+  return capabilities.get(device, [&] {
+    int major = 0, minor = 0;
+    check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
+               "asking for the GPU's kind");
+    check_cuda(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device),
+               "asking for the GPU's kind");
+    return 10 * major + minor;
+  });
 }
 
 // A runtime works with any driver of its major version, or a later one.
@@ -58,26 +76,15 @@ void Call::meet(const Tensor& tensor) {
   require(device_ >= 0 && device_ == tensor.cuda_device());
 }
 
-int Call::architecture() const {
-  static PerDevice<int> architectures;
-  return architectures.get(device_, [&] {
-    int major = 0, minor = 0;
-    check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device_),
-               "asking for the GPU's kind");
-    check_cuda(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device_),
-               "asking for the GPU's kind");
-    return 10 * major + minor;
-  });
-}
-
-bool Call::has_kernels() const { return driver_suffices() && is_compiled_for(architecture()); }
+int Call::architecture() const { return driver_suffices() ? target_for(capability_of(device_)) : 0; }
 
 cudaStream_t Call::stream() {
   if (stream_) return *stream_;
   static const GetStream get_stream = find_get_stream();
   if (!driver_suffices()) throw Unsupported("the NVIDIA driver is older than this build's CUDA; update it");
   if (!has_kernels()) {
-    throw Unsupported("cuda:" + std::to_string(device_) + " is an sm" + std::to_string(architecture()) +
+    throw Unsupported("cuda:" + std::to_string(device_) + " is an sm" +
+                      std::to_string(capability_of(device_)) +
                       " GPU, and this build has kernels for " FP8BLK_CUDA_ARCHS "; use backend='auto'");
   }
   int32_t current = 0;

@@ -18,11 +18,10 @@ class Call {
 
   int device() const { return device_; }
 
-  // The device's compute capability: 90 for sm90, 100 for sm100.
+  // Which kernels the device runs: 90 for sm90, 100 for the sm100 family. 0 if this library has none for it,
+  // or the driver is too old.
   int architecture() const;
-
-  // Whether this library was compiled for that architecture, and the driver can run it.
-  bool has_kernels() const;
+  bool has_kernels() const { return architecture() != 0; }
 
   // The device's current stream. Also makes the device current, until the call ends.
   cudaStream_t stream();

@@ -1,5 +1,6 @@
 """What the build asks for and produces. No test here runs a compiler."""
 
+import ctypes
 import importlib.metadata
 import json
 import os
@@ -12,6 +13,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import fp8blk
 
@@ -43,7 +45,13 @@ def build_hook(source, hook, *arguments, **environment):
     """Calls the build backend as pip does, by default with an empty PATH and so without nvcc."""
     script = f"import json, setuptools.build_meta as backend; print(json.dumps(backend.{hook}(*{arguments})))"
     libraries = {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}  # some Pythons need it to start
-    output = output_of(sys.executable, "-c", script, cwd=source, env={"PATH": ""} | libraries | environment)
+    output = output_of(
+        sys.executable,
+        "-c",
+        script,
+        cwd=source,
+        env={"PATH": "", "CUDA_VISIBLE_DEVICES": ""} | libraries | environment,
+    )
     return json.loads(output.splitlines()[-1])
 
 
@@ -120,39 +128,105 @@ def test_the_source_distribution_has_all_that_the_build_reads(source, tmp_path):
         assert needed <= {name.partition("/")[2] for name in archive.getnames()}
 
 
-def parse_archs(tmp_path, text):
+FAKE_BUILD = """
+import ctypes, runpy, sys, setuptools
+
+class Driver:
+    def __init__(self, name):
+        if not gpus:
+            raise OSError(name)
+    def cuInit(self, flags):
+        return 0
+    def cuDeviceGetCount(self, count):
+        count._obj.value = len(gpus)
+        return 0
+    def cuDeviceComputeCapability(self, major, minor, device):
+        major._obj.value, minor._obj.value = divmod(gpus[device], 10)
+
+gpus, ctypes.CDLL, setuptools.setup = list(map(int, sys.argv[1:])), Driver, lambda **settings: None
+names = runpy.run_path("setup.py")
+print(names["CUDA_ARCHS"], names["count_jobs"](), sep=",")
+"""
+
+
+def archs_and_jobs(*gpus, **environment):
+    """What setup.py chooses on a machine with these GPUs."""
+    environment["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
+    return output_of(sys.executable, "-c", FAKE_BUILD, *gpus, cwd=ROOT, env=environment).strip().split(",")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "environment", "archs"),
+    [
+        ((), {}, "all"),
+        (("90", "80", "90"), {}, "9.0"),
+        (("103",), {"TORCH_CUDA_ARCH_LIST": "native"}, "10.3"),
+        (("89",), {}, "none"),
+        (("100",), {"TORCH_CUDA_ARCH_LIST": "7.5;8.0 9.0a+PTX,12.0"}, "9.0a"),
+        ((), {"TORCH_CUDA_ARCH_LIST": "Ampere;Hopper;Blackwell"}, "10.0 9.0"),
+        (("90",), {"TORCH_CUDA_ARCH_LIST": "8.6"}, "none"),
+        (("90",), {"TORCH_CUDA_ARCH_LIST": "9.0", "FP8BLK_CUDA_ARCHS": "All"}, "all"),
+    ],
+)
+def test_the_build_is_for_the_gpus_named_or_present(gpus, environment, archs):
+    assert archs_and_jobs(*gpus, MAX_JOBS="3", **environment) == [archs, "3"]
+
+
+def parse_archs(tmp_path, text, nvcc="13.0.88"):
     script = tmp_path / "parse.cmake"
     script.write_text(
         "cmake_policy(VERSION 3.18)\n"
         f'include("{ROOT}/cmake/cuda_archs.cmake")\n'
-        f'fp8blk_parse_cuda_archs("{text}" archs)\n'
-        'message("${archs}")\n'
+        f'fp8blk_parse_cuda_archs("{text}" {nvcc} archs)\n'
+        'message(STATUS "${archs}")\n'
     )
     result = subprocess.run(["cmake", "-P", script], capture_output=True, text=True)
-    return result.returncode, " ".join(result.stderr.split())
+    return result.stdout.strip("- \n"), " ".join(result.stderr.split())
 
 
 @needs_cmake
-@pytest.mark.parametrize("text", ["90", "90a", "9.0", "9.0a", "sm_90a", "SM90", "90, 9.0a;sm_90"])
+@pytest.mark.parametrize("text", ["90", "90a", "9.0", "9.0a", "sm_90a", "SM90", "9.0+PTX", "90, 9.0a;sm_90"])
 def test_spellings_of_an_architecture(tmp_path, text):
-    assert parse_archs(tmp_path, text) == (0, "90a")
+    assert parse_archs(tmp_path, text) == ("90a", "")
 
 
 @needs_cmake
 @pytest.mark.parametrize(
-    ("text", "archs"),
-    [("", "90a;100a"), ("10.0 9.0", "90a;100a"), ("100", "100a"), ("10.0a", "100a"), ("sm_100a", "100a")],
+    ("text", "nvcc", "archs"),
+    [
+        ("", "13.0", "90a;100f"),
+        ("all", "12.9.41", "90a;100f"),
+        ("all", "12.8.93", "90a;100a"),
+        ("10.0 9.0", "13.0", "90a;100f"),
+        ("10.3", "13.0", "100f"),
+        ("sm_100a", "13.0", "100a"),
+        ("10.3a 10.0a", "13.0", "100f"),
+    ],
 )
-def test_blackwell_is_built_by_default_or_by_name(tmp_path, text, archs):
-    assert parse_archs(tmp_path, text) == (0, archs)
+def test_blackwell_is_built_for_its_whole_family_where_nvcc_can(tmp_path, text, nvcc, archs):
+    assert parse_archs(tmp_path, text, nvcc) == (archs, "")
 
 
 @needs_cmake
-@pytest.mark.parametrize(("text", "culprit"), [("80", "80"), ("90a;8.9", "8.9"), ("hopper", "hopper")])
-def test_an_architecture_without_kernels_is_a_plain_error(tmp_path, text, culprit):
-    code, message = parse_archs(tmp_path, text)
-    assert code != 0
-    assert f"FP8BLK_CUDA_ARCHS has '{culprit}', but there are kernels only for 90a, 100a" in message
+@pytest.mark.parametrize("nvcc", ["12.4.131", "12.6"])
+def test_what_a_toolkit_lacks_is_left_out(tmp_path, nvcc):
+    archs, warning = parse_archs(tmp_path, "", nvcc)
+    assert archs == "90a" and "cannot compile for sm_100, which is left out" in warning
+
+
+@needs_cmake
+@pytest.mark.parametrize(
+    ("text", "nvcc", "words"),
+    [
+        ("90a;8.9", "13.0", "FP8BLK_CUDA_ARCHS has '8.9', but there are kernels only for 90, 100 and 103"),
+        ("hopper", "13.0", "FP8BLK_CUDA_ARCHS has 'hopper'"),
+        ("10.3", "12.8", "can compile for none of '10.3'"),
+        ("", "12.1", "the kernels need 12.4 or newer"),
+    ],
+)
+def test_a_build_without_kernels_is_a_plain_error(tmp_path, text, nvcc, words):
+    archs, message = parse_archs(tmp_path, text, nvcc)
+    assert not archs and words in message
 
 
 @pytest.mark.skipif(PACKAGE.is_relative_to(ROOT / "python"), reason="fp8blk is not installed from a wheel")
@@ -179,6 +253,14 @@ def test_the_library_needs_nothing_from_the_build_machine():
     needed = set(re.findall(r"\(NEEDED\).*\[([^.]+)\.so", dynamic))
     system = {"libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++"}
     assert {name for name in needed - system if not name.startswith("ld-linux")} == {"libtorch_cpu"}
+
+
+@needs_library
+def test_this_torch_has_the_constructor_of_its_out_of_memory_error():
+    """Without it the library would quietly raise a RuntimeError instead."""
+    c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libc10.so"))
+    (constructor,) = re.findall(r'"(_ZN3c10\w+)"', (ROOT / "csrc/ops/out_of_memory.cpp").read_text())
+    assert hasattr(c10, constructor)
 
 
 @needs_library

@@ -1,4 +1,4 @@
-// PingPong layouts with padding among the experts' rows into the runs of GemmShape::listed_runs.
+// Turns layouts with padding among the experts' rows into the runs of GemmShape::listed_runs.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -8,7 +8,9 @@
 namespace fp8blk {
 
 // `ids` is each row's expert, in int32; a number that names none marks padding. `runs` has room for m runs.
-void launch_list_runs_of_ids(const GemmShape& shape, const View& ids, int* runs, cudaStream_t stream);
+// The padding rows of `out` become zero.
+void launch_list_runs_of_ids(const GemmShape& shape, const View& ids, int* runs, const View& out,
+                             cudaStream_t stream);
 
 // `ends` is each expert's end row, in int32, and the next starts at the multiple of `alignment` from there.
 // `runs` has room for a run an expert. Unless `out` is absent, its rows between the experts become zero.

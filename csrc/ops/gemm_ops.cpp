@@ -168,11 +168,12 @@ void _padded_gemm_into(Call& call, Tensor& out, const Tensor& a, const Tensor& a
       launch_list_runs_of_ends(shape, call.view(entries), least<int64_t>(*alignment, shape.m), runs,
                                zero_padding ? params.out : View{}, call.stream());
     } else {
-      launch_list_runs_of_ids(shape, call.view(entries), runs, call.stream());
+      launch_list_runs_of_ids(shape, call.view(entries), runs, params.out, call.stream());
     }
     product.expect(shape.m, expected_m.value_or(likely_rows(shape.m, shape.batches)));
   };
   multiply_into(call, Routing::kGrouped, {a, a_scales, w, w_scales, block, options}, out, list_runs);
+  if (!alignment && w.size(0) == 0) out.zero();  // without experts, every row is padding
 }
 
 }  // namespace

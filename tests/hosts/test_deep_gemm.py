@@ -85,6 +85,14 @@ def test_accumulation_rounds_once(device, dtype, in_place):
     assert in_place or torch.equal(c, before)
 
 
+@pytest.mark.parametrize("k", [K, 300])
+def test_a_weight_gradient_is_added_to_d(device, k):
+    a, w = random_pair((72, k), (N, k), device, (1, 128))
+    d = destination(72, N, device=device, dtype=torch.float32)
+    deep_gemm.fp8_gemm_nt(a[:2], w[:2], d, c=d, recipe=(1, 1, 128))
+    assert oracle.relative_error(d, a.values @ w.values.T + OLD) < 5e-4
+
+
 def test_no_k_gives_c_or_zero(device):
     a, w, d = unit(4, 0, device=device), unit_weight(8, 0, device=device), destination(4, 8, device=device)
     deep_gemm.fp8_gemm_nt(a, w, d, c=d)
@@ -128,7 +136,7 @@ ROW_IDS = {
 }
 
 
-def assert_rows(d, a, w, ids, padding=OLD):
+def assert_rows(d, a, w, ids, padding=0):
     for e in range(len(w.values)):
         assert_product(d[ids == e], a.values[ids == e], w.values[e])
     assert (d[ids < 0] == padding).all()
@@ -219,6 +227,106 @@ def test_einsum(device, expr, orders, accumulates):
     assert oracle.relative_error(d, torch.einsum(expr, a[2], b[2]) + OLD * accumulates) < 5e-4
 
 
+KS = [256, 0, 128, 384]
+
+
+def k_grouped_operand(form, columns, device):
+    """In DeepGEMM's layout, and each expert's values `[columns, k]`."""
+    codes, scales, values = random_operand(columns, sum(KS), device=device, block_size=(1, 128))
+    if form == "tn":
+        return (codes.T.contiguous(), scales.T.contiguous()), values.split(KS, 1)
+    flat = torch.cat([piece.flatten() for piece in codes.view(torch.uint8).split(KS, 1)])
+    return (flat.view(codes.dtype), scales), values.split(KS, 1)
+
+
+@pytest.mark.parametrize("addend", ["d", "another", "none"])
+@pytest.mark.parametrize("form", ["nt", "tn"])
+def test_k_grouped(device, form, addend):
+    (a, a_values), (b, b_values) = (k_grouped_operand(form, columns, device) for columns in (72, N))
+    d = destination(len(KS), 72, N, device=device, dtype=torch.float32)
+    c = {"d": d, "another": torch.randn_like(d), "none": None}[addend]
+    expected = torch.stack([x @ y.T for x, y in zip(a_values, b_values, strict=True)]) + (
+        0 if c is None else c
+    )
+    getattr(deep_gemm, f"k_grouped_fp8_gemm_{form}_contiguous")(a, b, d, KS, integers(KS, device), c)
+    assert oracle.relative_error(d, expected) < 5e-4 and torch.equal(d[1].double(), expected[1])
+
+
+def test_k_grouped_from_end_rows_ignores_the_padding(device):
+    (a, a_values), (b, b_values) = (k_grouped_operand("tn", columns, device) for columns in (72, N))
+    a[0].view(torch.uint8)[200:256] = 0x7F  # NaN
+    d, ends = destination(len(KS), 72, N, device=device), integers([200, 256, 257, 768], device)
+    deep_gemm.k_grouped_fp8_gemm_tn_contiguous(a, b, d, None, ends, use_psum_layout=True)
+    for e, live in enumerate([200, 0, 1, 384]):
+        assert_product(d[e], a_values[e][:, :live], b_values[e][:, :live])
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"ks": [200, 56, 128, 384]}, "expected 4 multiples of 128"),
+        ({"ks": [256, 128, 128, 384]}, "whose sum is at most 768"),
+        ({"recipe": (1, 1, 32)}, r"recipe is \(1, 1, 32\)"),
+        ({"d": torch.zeros(4, 8, 9)}, r"d has shape \(4, 8, 9\), expected \(4, 8, 8\)"),
+        ({"grouped_layout": torch.tensor(KS)}, "grouped_layout is torch.int64"),
+    ],
+)
+@pytest.mark.parametrize("form", ["nt", "tn"])
+def test_k_grouped_errors(form, changes, words):
+    a, name = k_grouped_operand(form, 8, "cpu")[0], f"k_grouped_fp8_gemm_{form}_contiguous"
+    call = {"d": torch.zeros(4, 8, 8), "ks": KS, "grouped_layout": integers(KS, "cpu")} | changes
+    with pytest.raises(ValueError, match=f"^deep_gemm.{name}: .*{words}"):
+        getattr(deep_gemm, name)(a, a, **call)
+
+
+def test_k_grouped_scales_are_packed_for_each_expert(device):
+    scales = 2.0 ** torch.randint(-9, 9, (6, 8), device=device)
+    pack = deep_gemm.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor
+    expected = torch.cat([oracle.packed(piece.T).T for piece in scales.split([5, 0, 1])])
+    assert torch.equal(pack(scales, integers([640, 0, 128], device), [640, 0, 128], 128), expected)
+    assert torch.equal(
+        pack(scales, integers([600, 640, 641], device), None, 128, use_psum_layout=True), expected
+    )
+
+
+def test_the_submodules_import():
+    from fp8blk.hosts.deep_gemm.testing import calc_diff, count_bytes
+    from fp8blk.hosts.deep_gemm.utils import per_token_cast_to_fp8
+    from fp8blk.hosts.deep_gemm.utils.layout import get_tma_aligned_size
+    from fp8blk.hosts.deep_gemm.utils.math import ceil_div
+
+    assert (ceil_div(5, 2), get_tma_aligned_size(5, 4)) == (3, 8)
+    assert count_bytes(per_token_cast_to_fp8(torch.ones(2, 128)), None) == 2 * 128 + 2 * 4
+    x, y = torch.eye(2)
+    assert (calc_diff(x, x), calc_diff(x, y), calc_diff(0 * x, 0 * y)) == (0, 1, 0)
+
+
+@pytest.mark.gpu
+def test_the_timers_find_our_kernels_and_cublaslts():
+    a, w = random_pair((128, K), (256, K), "cuda")
+    d, timed = destination(128, 256, device="cuda"), deep_gemm.testing.bench_kineto
+    for name in ("gemm_", "one of DeepGEMM's kernels"):
+        assert timed(lambda: deep_gemm.fp8_gemm_nt(a[:2], w[:2], d), name, num_tests=2) > 0
+    assert deep_gemm.testing.bench(lambda: deep_gemm.fp8_gemm_nt(a[:2], w[:2], d)) > 0
+    found, missing = timed(
+        lambda: deep_gemm.cublaslt_gemm_nt(a.codes, w.codes, d), ("", "fp8blk"), num_tests=2
+    )
+    assert found > 0 == missing
+    assert oracle.relative_error(d, a.codes.double() @ w.codes.double().T) < 3e-3
+
+
+def test_fp4_casts(device):
+    x = torch.tensor([[6, -0.25, 0.75, -1.8], [1, -3, 0, 12]], device=device)
+    codes, scales = deep_gemm.per_token_cast_to_fp4(x, use_ue8m0=True, gran_k=32)
+    assert scales.tolist() == [[1], [2]] and codes.view(torch.uint8).tolist() == [[0x07, 0xC1], [0xB1, 0x70]]
+    assert deep_gemm.transpose_packed_fp4(codes).view(torch.uint8).tolist() == [
+        [0x17],
+        [0xB0],
+        [0x01],
+        [0x7C],
+    ]
+
+
 def test_older_names(device):
     a, w, d = (
         unit(4, 128, device=device),
@@ -230,7 +338,7 @@ def test_older_names(device):
     deep_gemm.m_grouped_gemm_fp8_fp8_bf16_nt_contiguous(
         (a[0], 3 * a[1]), w, d, m_indices=integers([-1, 0, 0, -1], device)
     )
-    assert d[:, 0].tolist() == [128, 384, 384, 128]
+    assert d[:, 0].tolist() == [0, 384, 384, 0]
     stack = a[0][None], 2 * a[1][None]
     deep_gemm.m_grouped_gemm_fp8_fp8_bf16_nt_masked(stack, w, d[None], integers([4], device), expected_m=4)
     assert (d == 256).all()
@@ -336,7 +444,7 @@ def test_scale_layouts(device):
         deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(torch.tensor([[1.5]]))
 
 
-@pytest.mark.parametrize("name", ["bf16_gemm_nt", "k_grouped_fp8_gemm_nt_contiguous", "fp8_mqa_logits"])
+@pytest.mark.parametrize("name", ["bf16_gemm_nt", "k_grouped_bf16_gemm_tn_contiguous", "fp8_mqa_logits"])
 def test_what_is_not_offered_raises_by_name(name):
     assert not hasattr(deep_gemm, name)
     with pytest.raises(NotImplementedError, match=f"does not offer {name}"):

@@ -78,8 +78,23 @@ def test_contiguous(real, use_psum_layout):
 
     got, expected = both(real, call, len(ids), N)
     assert_close(got[ids >= 0], expected[ids >= 0])
-    if use_psum_layout:
-        assert torch.equal(got[ids < 0], expected[ids < 0])
+    assert torch.equal(got[ids < 0], expected[ids < 0])
+
+
+def test_k_grouped(real):
+    ks = [256, 128, 384]
+
+    def operand(columns):
+        codes, scales = ours.per_channel_cast_to_fp8(torch.randn(sum(ks), columns, device="cuda"))
+        flat = torch.cat([piece.T.flatten() for piece in codes.view(torch.uint8).split(ks)])
+        return flat.view(codes.dtype), scales.T
+
+    a, b = operand(256), operand(N)
+
+    def call(dg, d):
+        dg.k_grouped_fp8_gemm_nt_contiguous(a, b, d, ks, integers(ks), d)
+
+    assert_close(*both(real, call, E, 256, N, dtype=torch.float32))
 
 
 def test_masked(real):
@@ -114,6 +129,11 @@ def test_casts_give_the_same_bytes(real, use_ue8m0):
         )
         for got, expected in zip(*results, strict=True):
             assert_same_bits(got, expected, name)
+    (got, got_scales), (expected, scales) = (
+        dg.per_token_cast_to_fp4(x, use_ue8m0, 32) for dg in (ours, real)
+    )
+    assert torch.equal(got, expected) and torch.equal(got_scales, scales)
+    assert torch.equal(ours.transpose_packed_fp4(got), real.transpose_packed_fp4(got))
 
 
 @pytest.mark.parametrize(

@@ -166,11 +166,19 @@ DEEP_GEMM = {
     "(sf, mn, k, recipe, num_groups=None, is_sfa=None, disable_ue8m0_cast=False)": (
         "transform_sf_into_required_layout"
     ),
-    "(x, use_ue8m0=False, gran_k=128, use_packed_ue8m0=False)": "per_token_cast_to_fp8",
+    "(x, use_ue8m0=False, gran_k=128, use_packed_ue8m0=False)": "per_token_cast_to_fp8 per_token_cast_to_fp4",
     "(x, use_ue8m0=False, gran_k=128)": "per_block_cast_to_fp8 per_channel_cast_to_fp8",
     "(x, dims, use_ue8m0=False)": "per_custom_dims_cast_to_fp8",
     "(x)": "ceil_to_ue8m0 pack_ue8m0_to_int get_col_major_tma_aligned_tensor",
     "(packed_sf)": "unpack_ue8m0_from_int",
+    "(a)": "transpose_packed_fp4",
+    "(a, b, d, c=None)": "cublaslt_gemm_nt",
+    "(a, b, d, ks, grouped_layout, c=None, recipe=(1, 1, 128), compiled_dims='mn', use_psum_layout=False)": (
+        "k_grouped_fp8_gemm_nt_contiguous k_grouped_fp8_gemm_tn_contiguous"
+    ),
+    "(sf, grouped_layout, ks, gran_k, k_alignment=None, use_psum_layout=False)": (
+        "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor"
+    ),
     "(x, y)": "align ceil_div",
 }
 
@@ -204,7 +212,7 @@ def test_signature(name):
 def test_the_drop_in_for_deep_gemm():
     public = {name for name in vars(deep_gemm) if not name.startswith("_")}
     assert public == set(deep_gemm.__all__)
-    assert {name: signature_of(getattr(deep_gemm, name)) for name in public - {"utils"}} == {
+    assert {name: signature_of(getattr(deep_gemm, name)) for name in public - {"testing", "utils"}} == {
         name: signature for signature, names in DEEP_GEMM.items() for name in names.split()
     }
 
@@ -219,7 +227,8 @@ def test_modules():
         *SUBMODULES,
     }  # pkgutil takes the library for a module
     assert public(fp8blk.hosts) == {"deep_gemm"}
-    assert not public(fp8blk.nn) | public(fp8blk.training) | public(parallel) | public(deep_gemm)
+    assert not public(fp8blk.nn) | public(fp8blk.training) | public(parallel)
+    assert public(deep_gemm) == {"testing", "utils"}
 
 
 def test_no_other_op_is_public():

@@ -29,8 +29,6 @@ def _padded_gemm(a, w, **others):
     """The grouped product behind the DeepGEMM drop-in."""
     n = w.shape[1]
     out = torch.empty_strided((len(a), n), (n, 1), dtype=torch.bfloat16, device=a.device)
-    if others["alignment"] is None:  # with an id for each row, padding rows are left as they are
-        out.zero_()
     raw("_padded_gemm_into")(out=out, a=a, w=w, zero_padding=True, expected_m=None, **others)
     return out
 
@@ -149,6 +147,7 @@ def _product_calls(device, cases):
 
     for block_size in ((128, 128), (1, 128)):
         yield call("CUTLASS", Case("gemm", 70, 200, 400, block_size, None), backend="cutlass")
+    yield call("CUTLASS alone", Case("gemm", 70, 72, 400, (128, 128), None), backend="cutlass")
 
     for path, case, has_new_manner in _telling(cases):
         yield call(path, case, torch.int32 if "sm90 MXFP8" in path else torch.float32)

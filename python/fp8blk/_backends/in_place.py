@@ -49,9 +49,9 @@ def padded_gemm_into(
 ) -> None:
     """A grouped product with padding among its rows.
 
-    `layout` is each row's expert, or a number that names none for padding. With an `alignment` it is each
-    expert's end row, and the next expert starts at the multiple of `alignment` from there; only then does
-    `zero_padding` count.
+    `layout` is each row's expert, or a number that names none for padding, whose rows become zero. With an
+    `alignment` it is each expert's end row, and the next expert starts at the multiple of `alignment` from
+    there; only then does `zero_padding` count.
     """
     ids, padding = (layout, None) if alignment is None else _experts_and_padding(layout, alignment, len(a))
     live, order, offsets = sort_by_expert(ids, len(w))
@@ -60,5 +60,7 @@ def padded_gemm_into(
         take_rows(a, order), take_rows(a_scales, order), w, **operands, offsets=offsets, out_dtype=out.dtype
     )
     torch.where(live[:, None], product, out, out=out)
-    if zero_padding and padding is not None:
+    if padding is None:
+        out.masked_fill_(~live[:, None], 0)
+    elif zero_padding:
         out.masked_fill_(padding[:, None], 0)

@@ -5,33 +5,11 @@
 A name of DeepGEMM's that is not here raises when it is looked up, so `hasattr` tells what is offered.
 """
 
-import types as _types
 from typing import NoReturn as _NoReturn
 
-from . import _casts, _layouts
-from ._casts import (
-    align,
-    ceil_div,
-    ceil_to_ue8m0,
-    pack_ue8m0_to_int,
-    per_block_cast_to_fp8,
-    per_channel_cast_to_fp8,
-    per_custom_dims_cast_to_fp8,
-    per_token_cast_to_fp8,
-    unpack_ue8m0_from_int,
-)
-from ._layouts import (
-    get_col_major_tma_aligned_tensor,
-    get_k_alignment_for_contiguous_layout,
-    get_m_alignment_for_contiguous_layout,
-    get_mk_alignment_for_contiguous_layout,
-    get_mn_major_tma_aligned_packed_ue8m0_tensor,
-    get_mn_major_tma_aligned_tensor,
-    get_theoretical_mk_alignment_for_contiguous_layout,
-    get_tma_aligned_size,
-    set_mk_alignment_for_contiguous_layout,
-    transform_sf_into_required_layout,
-)
+from . import testing, utils
+from ._cublaslt import cublaslt_gemm_nt
+from ._k_grouped import k_grouped_fp8_gemm_nt_contiguous, k_grouped_fp8_gemm_tn_contiguous
 from ._older_names import (
     gemm_fp8_fp8_bf16_nt,
     m_grouped_gemm_fp8_fp8_bf16_nt_contiguous,
@@ -49,6 +27,32 @@ from ._products import (
     m_grouped_fp8_gemm_nt_masked,
 )
 from ._settings import get_num_sms, get_pdl, set_num_sms, set_pdl
+from .utils.layout import (
+    get_col_major_tma_aligned_tensor,
+    get_k_alignment_for_contiguous_layout,
+    get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,
+    get_m_alignment_for_contiguous_layout,
+    get_mk_alignment_for_contiguous_layout,
+    get_mn_major_tma_aligned_packed_ue8m0_tensor,
+    get_mn_major_tma_aligned_tensor,
+    get_theoretical_mk_alignment_for_contiguous_layout,
+    get_tma_aligned_size,
+    set_mk_alignment_for_contiguous_layout,
+    transform_sf_into_required_layout,
+)
+from .utils.math import (
+    align,
+    ceil_div,
+    ceil_to_ue8m0,
+    pack_ue8m0_to_int,
+    per_block_cast_to_fp8,
+    per_channel_cast_to_fp8,
+    per_custom_dims_cast_to_fp8,
+    per_token_cast_to_fp4,
+    per_token_cast_to_fp8,
+    transpose_packed_fp4,
+    unpack_ue8m0_from_int,
+)
 
 fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 
@@ -61,17 +65,11 @@ m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
 m_grouped_fp8_fp4_gemm_nn_contiguous = m_grouped_fp8_gemm_nn_contiguous
 m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 
-# DeepGEMM also has the casts and layouts as `utils.<name>`, `utils.math.<name>` and `utils.layout.<name>`.
-utils = _types.SimpleNamespace(
-    math=_casts,
-    layout=_layouts,
-    **{name: getattr(module, name) for module in (_casts, _layouts) for name in module.__all__},
-)
-
 __all__ = [
     "align",
     "ceil_div",
     "ceil_to_ue8m0",
+    "cublaslt_gemm_nt",
     "fp8_einsum",
     "fp8_fp4_gemm_nn",
     "fp8_fp4_gemm_nt",
@@ -85,6 +83,7 @@ __all__ = [
     "gemm_fp8_fp8_bf16_nt",
     "get_col_major_tma_aligned_tensor",
     "get_k_alignment_for_contiguous_layout",
+    "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_m_alignment_for_contiguous_layout",
     "get_mk_alignment_for_contiguous_layout",
     "get_mn_major_tma_aligned_packed_ue8m0_tensor",
@@ -93,6 +92,8 @@ __all__ = [
     "get_pdl",
     "get_theoretical_mk_alignment_for_contiguous_layout",
     "get_tma_aligned_size",
+    "k_grouped_fp8_gemm_nt_contiguous",
+    "k_grouped_fp8_gemm_tn_contiguous",
     "m_grouped_fp8_fp4_gemm_nn_contiguous",
     "m_grouped_fp8_fp4_gemm_nt_contiguous",
     "m_grouped_fp8_fp4_gemm_nt_masked",
@@ -105,11 +106,14 @@ __all__ = [
     "per_block_cast_to_fp8",
     "per_channel_cast_to_fp8",
     "per_custom_dims_cast_to_fp8",
+    "per_token_cast_to_fp4",
     "per_token_cast_to_fp8",
     "set_mk_alignment_for_contiguous_layout",
     "set_num_sms",
     "set_pdl",
+    "testing",
     "transform_sf_into_required_layout",
+    "transpose_packed_fp4",
     "unpack_ue8m0_from_int",
     "utils",
     "wgrad_gemm_fp8_fp8_fp32_nt",
@@ -122,6 +126,6 @@ class _NotOffered(AttributeError, NotImplementedError):
 
 def __getattr__(name: str) -> _NoReturn:
     raise _NotOffered(
-        f"fp8blk.hosts.deep_gemm does not offer {name}: it has DeepGEMM's dense, M-grouped and einsum FP8 "
+        f"fp8blk.hosts.deep_gemm does not offer {name}: it has DeepGEMM's dense, grouped and einsum FP8 "
         "products with their casts and layouts; for anything else, import deep_gemm itself"
     )

@@ -13,7 +13,8 @@ from torch import Tensor
 from ... import _config, _scales
 from ..._ops.expectations import FLOAT_DTYPES
 from ..._ops.into import bmm_into, gemm_into, masked_gemm_into, padded_gemm_into
-from ._settings import settings
+from ..._ops.training import add_weight_gradient
+from ._settings import options_word, settings
 
 Operand = Sequence[Tensor]
 Recipe = Sequence[int] | None
@@ -27,14 +28,22 @@ _EINSUMS = {
 }
 
 
-def _pair(function: str, name: str, operand: Operand) -> Operand:
+def pair_of(function: str, name: str, operand: Operand) -> Operand:
     if not isinstance(operand, (tuple, list)) or len(operand) != 2:
         raise TypeError(f"deep_gemm.{function}: {name} is not a pair, expected (codes, scales)")
     return operand
 
 
+def in_deep_gemms_words(function: str, error: RuntimeError, key: str) -> RuntimeError:
+    """A private op's refusal under the function's name. Any other error stays as it is."""
+    private_name, _, words = str(error).partition(": ")
+    if not private_name.startswith("fp8blk._"):
+        return error
+    return RuntimeError(f"deep_gemm.{function}: {words} (here {key})")
+
+
 def _transposed(function: str, name: str, operand: Operand) -> Operand:
-    return [part.mT for part in _pair(function, name, operand)]
+    return [part.mT for part in pair_of(function, name, operand)]
 
 
 def _blocks(function: str, recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> tuple[int, int, int, int]:
@@ -84,7 +93,7 @@ def _multiply(
     recipes: tuple[Recipe, Recipe, Recipe],
     *routing: Any,
 ) -> None:
-    (codes, scales), (w, w_scales) = _pair(function, "a", a), _pair(function, "b", b)
+    (codes, scales), (w, w_scales) = pair_of(function, "a", a), pair_of(function, "b", b)
     keywords: dict[str, Any] = {}
     if recipes != (None, None, None):
         a_rows, a_columns, b_rows, b_columns = _blocks(function, *recipes)
@@ -98,20 +107,43 @@ def _multiply(
             keywords["block_size"] = b_rows, group
     elif w_scales.dtype is torch.int32:  # packed scales have a row for each row of codes
         keywords["block_size"] = 1, 128
-    if settings.num_sms:
-        keywords["options"] = _config.word_with_at_most(settings.num_sms)
-    elif _config.state.options != _config.AMBIENT:
-        keywords["options"] = _config.state.options
+    if (word := options_word()) != _config.AMBIENT:
+        keywords["options"] = word
     try:
         op(d, codes, scales, w, w_scales, *routing, **keywords)
     except RuntimeError as error:
-        private_name, _, words = str(error).partition(": ")
-        if not private_name.startswith("fp8blk._"):
-            raise
+        key = "a and b are (a, a_scales) and (w, w_scales), d is out, and recipe gives block_size"
+        raise in_deep_gemms_words(function, error, key) from None
+
+
+def require_addend(function: str, c: Tensor, d: Tensor) -> None:
+    if (
+        c.shape != d.shape
+        or c.device != d.device
+        or c.dtype not in FLOAT_DTYPES
+        or d.dtype not in FLOAT_DTYPES
+    ):
         raise RuntimeError(
-            f"deep_gemm.{function}: {words} (here the FP8 operands a and b are (a, a_scales) and "
-            "(w, w_scales), d is out, and recipe gives block_size)"
-        ) from None
+            f"deep_gemm.{function}: c is {c.dtype} {tuple(c.shape)} on {c.device} and d is {d.dtype} "
+            f"{tuple(d.shape)} on {d.device}, expected bf16, fp16 or fp32 tensors of one shape on one device"
+        )
+
+
+def _is_weight_gradient(a: Operand, b: Operand, d: Tensor, recipes: tuple[Recipe, Recipe, Recipe]) -> bool:
+    """Whether this is a good call for the kernel that adds into `d` itself."""
+    if (tuple(recipes[0] or ()), *recipes[1:]) != ((1, 1, 128), None, None) or d.dim() != 2:
+        return False
+    groups = a[0].shape[-1] // 128
+    return d.dtype == torch.float32 and all(
+        (codes.shape, codes.dtype, codes.device) == ((rows, 128 * groups), torch.float8_e4m3fn, d.device)
+        and (scales.shape, scales.dtype, scales.device) == ((rows, groups), torch.float32, d.device)
+        for (codes, scales), rows in zip((a, b), d.shape, strict=True)
+    )
+
+
+def _in_blocks(operand: Operand) -> Operand:
+    codes, scales = operand
+    return codes.unflatten(1, (scales.shape[1], 128)).transpose(0, 1), scales.T
 
 
 def _accumulate(
@@ -125,16 +157,13 @@ def _accumulate(
 ) -> None:
     if c is None:
         return _multiply(function, op, a, b, d, recipes)
+    require_addend(function, c, d)
     if (
-        c.shape != d.shape
-        or c.device != d.device
-        or c.dtype not in FLOAT_DTYPES
-        or d.dtype not in FLOAT_DTYPES
+        c is d
+        and op is gemm_into
+        and _is_weight_gradient(pair_of(function, "a", a), pair_of(function, "b", b), d, recipes)
     ):
-        raise RuntimeError(
-            f"deep_gemm.{function}: c is {c.dtype} {tuple(c.shape)} on {c.device} and d is {d.dtype} "
-            f"{tuple(d.shape)} on {d.device}, expected bf16, fp16 or fp32 tensors of one shape on one device"
-        )
+        return add_weight_gradient(d, *_in_blocks(a), *_in_blocks(b), None, options=options_word())
     sums = d.new_empty(d.shape, dtype=torch.float32)
     _multiply(function, op, a, b, sums, recipes)
     with torch.no_grad():
@@ -234,7 +263,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     """Multiply each row of a `[M, K]` by its expert's weight in b `[E, N, K]`, into d `[M, N]`.
 
     Args:
-        grouped_layout: int32 `[M]`, each row's expert, or -1 for padding, where d is not written. Experts
+        grouped_layout: int32 `[M]`, each row's expert, or -1 for padding, where d becomes zero. Experts
             need no order or alignment.
         use_psum_layout: `grouped_layout` is `[E]`, each expert's end row, and the next expert starts at the
             multiple of `get_mk_alignment_for_contiguous_layout()` from there.
@@ -300,7 +329,7 @@ def fp8_einsum(
             f"deep_gemm.fp8_einsum: expr is {expr!r}, expected one of {', '.join(map(repr, _EINSUMS))}"
         )
     if orders := _EINSUMS[spelling]:
-        a = [part.permute(orders[0]) for part in _pair("fp8_einsum", "a", a)]
-        b = [part.permute(orders[1]) for part in _pair("fp8_einsum", "b", b)]
+        a = [part.permute(orders[0]) for part in pair_of("fp8_einsum", "a", a)]
+        b = [part.permute(orders[1]) for part in pair_of("fp8_einsum", "b", b)]
         d, c = d.permute(orders[2]), None if c is None else c.permute(orders[2])
     _accumulate("fp8_einsum", bmm_into, a, b, d, c, (recipe, None, None))

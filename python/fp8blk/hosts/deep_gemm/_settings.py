@@ -20,6 +20,11 @@ class _Settings:
 settings = _Settings()
 
 
+def options_word() -> int:
+    """An op's `options`, under both these settings and `fp8blk.config`."""
+    return _config.word_with_at_most(settings.num_sms) if settings.num_sms else _config.state.options
+
+
 def _device_sms() -> int | None:
     return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else None
 

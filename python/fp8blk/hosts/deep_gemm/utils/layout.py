@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ... import _scales
-from ._casts import align
-from ._settings import settings
+from .... import _scales
+from .._settings import settings
+from .math import align, ceil_div
 
 __all__ = [
     "get_col_major_tma_aligned_tensor",
     "get_k_alignment_for_contiguous_layout",
+    "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_m_alignment_for_contiguous_layout",
     "get_mk_alignment_for_contiguous_layout",
     "get_mn_major_tma_aligned_packed_ue8m0_tensor",
@@ -91,6 +92,26 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor) -> Tensor:
     else:
         packed = _scales.pack((sf.view(torch.int32) & _EXPONENT_BITS).view(torch.float32))
     return get_mn_major_tma_aligned_tensor(packed)
+
+
+def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
+    sf: Tensor,
+    grouped_layout: Tensor,
+    ks: Sequence[int] | None,
+    gran_k: int,
+    k_alignment: int | None = None,
+    use_psum_layout: bool = False,
+) -> Tensor:
+    """Scales `[groups, MN]`, packed along the groups with each expert in words of its own.
+
+    Without `ks`, or with `use_psum_layout`, it reads `grouped_layout` and so waits for the GPU.
+    """
+    counts = grouped_layout.tolist() if use_psum_layout or not ks else ks
+    if use_psum_layout:
+        starts = [align(end, k_alignment or settings.alignment) for end in (0, *counts[:-1])]
+        counts = [end - start for start, end in zip(starts, counts, strict=True)]
+    pieces = sf.split([ceil_div(count, gran_k) for count in counts])
+    return torch.cat([get_mn_major_tma_aligned_packed_ue8m0_tensor(piece.T).T for piece in pieces])
 
 
 def transform_sf_into_required_layout(

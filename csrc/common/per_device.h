@@ -4,6 +4,8 @@
 
 namespace fp8blk {
 
+constexpr int kMaxDevices = 128;  // torch's device index is an int8
+
 // A value that is made once for each device, by whichever thread first needs it.
 template <class T>
 class PerDevice {
@@ -15,7 +17,6 @@ class PerDevice {
   }
 
  private:
-  static constexpr int kMaxDevices = 128;  // torch's device index is an int8
   std::once_flag made_[kMaxDevices];
   T values_[kMaxDevices];
 };

@@ -16,6 +16,8 @@
 #include <tuple>
 
 #include "ops/call.h"
+#include "ops/out_of_memory.h"
+#include "ops/self_check.h"
 
 namespace fp8blk::ops {
 
@@ -133,6 +135,7 @@ void run_in_python(const char* name, StableIValue* stack) {
         Tensor::borrow(std::bit_cast<AtenTensorHandle>(*std::bit_cast<StableIValue*>(values[0])));
     const std::string message(text.view()->data, text.numel());
     Argument<std::optional<Tensor>>::drop(values[0]);
+    if (message.starts_with(kOutOfMemoryWords)) throw_as_torch_does(OutOfMemory(message));
     throw std::runtime_error(message);
   }
   for (size_t i = 0; i != kResults; ++i)
@@ -159,6 +162,7 @@ void call_boxed(const char* name, Result (*function)(Call&, Parameters...), Stab
       std::tuple arguments{Argument<std::decay_t<Parameters>>::read(stack[kIndices], call)...};
       backend = backend_of(arguments);
       if (backend <= Backend::kCutlass && call.has_kernels()) {
+        require_self_check(call);
         if constexpr (std::is_void_v<Result>) {
           function(call, std::get<kIndices>(arguments)...);
           drop_arguments();
@@ -173,6 +177,9 @@ void call_boxed(const char* name, Result (*function)(Call&, Parameters...), Stab
       throw_refusal(name, stack);
     } catch (const Unsupported& reason) {
       if (backend != Backend::kAuto) fail(reason);
+    } catch (const OutOfMemory& error) {
+      drop_arguments();
+      throw_as_torch_does(error);
     } catch (const std::exception& error) {
       fail(error);
     }

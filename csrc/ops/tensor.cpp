@@ -4,6 +4,9 @@
 #include <stdexcept>
 #include <string>
 
+#include "ops/ask_python.h"
+#include "ops/out_of_memory.h"
+
 namespace fp8blk::ops {
 namespace {
 
@@ -37,6 +40,21 @@ std::optional<int64_t> merged_stride(Sizes sizes, Sizes strides) {
     count *= sizes[i];
   }
   return stride;
+}
+
+// Elements from the first to the last, in a type that does not overflow.
+double span_of(Sizes sizes, Sizes strides) {
+  double span = 1;
+  for (size_t i = 0; i < sizes.size(); ++i) span += double(sizes[i] - 1) * strides[i];
+  return span;
+}
+
+// The ABI gives no reason, so Python asks for as much again, and passes torch's words on.
+[[noreturn]] void throw_allocation_failure(double bytes, int device) {
+  const std::string reason =
+      ask_python("fp8blk::_why_not_allocated", device, int64_t(std::clamp(bytes, 0.0, 0x1p62)));
+  if (reason.starts_with(kOutOfMemoryWords)) throw OutOfMemory(reason);
+  throw std::runtime_error("torch could not allocate a tensor: " + reason);
 }
 
 }  // namespace
@@ -77,9 +95,10 @@ Tensor Tensor::empty(Sizes sizes, Element element, int device) {
 
 Tensor Tensor::empty_strided(Sizes sizes, Sizes strides, DType dtype, int device) {
   AtenTensorHandle handle = nullptr;
-  check_torch(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype.id,
-                                       aoti_torch_device_type_cuda(), device, &handle),
-              "allocating a tensor: CUDA out of memory, unless torch logged another cause");
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype.id,
+                               aoti_torch_device_type_cuda(), device, &handle) != AOTI_TORCH_SUCCESS) {
+    throw_allocation_failure(double(bytes_of(*dtype.element())) * span_of(sizes, strides), device);
+  }
   return Tensor(handle, true);
 }
 

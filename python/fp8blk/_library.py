@@ -1,8 +1,10 @@
 """The compiled library of CUDA kernels, which a build without nvcc does not have."""
 
+import contextlib
 import ctypes
 import functools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,17 @@ def set_ambient_options(options: int) -> None:
     """Set what this thread's CUDA ops use when they are called with `options=-1`; -1 is the default."""
     if IS_BUILT:
         _exports().fp8blk_set_options(options)
+
+
+@contextlib.contextmanager
+def checking() -> Iterator[None]:
+    """Lets this thread run kernels that have not passed their check yet."""
+    tell = _exports().fp8blk_set_checking if IS_BUILT else lambda is_checking: None
+    tell(True)
+    try:
+        yield
+    finally:
+        tell(False)
 
 
 def driver_version() -> tuple[int, int]:

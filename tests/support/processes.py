@@ -34,3 +34,11 @@ def return_spare_memory():
     """To xdist's other workers, which share the GPU."""
     if torch.cuda.memory_reserved() > 1 << 31:
         torch.cuda.empty_cache()
+
+
+def output_of(program, **environment):
+    """What the program prints, in a process of its own."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
+    result = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout

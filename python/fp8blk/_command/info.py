@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--num-sms", type=int, metavar="COUNT", help="as in config")
 
 
-def _environment() -> Iterator[tuple[str, str]]:
+def environment() -> Iterator[tuple[str, str]]:
     build = _library.build_info()
     yield "fp8blk", build["version"]
     if build["cuda"]:
@@ -66,13 +66,15 @@ def _environment() -> Iterator[tuple[str, str]]:
     if not torch.cuda.is_available():
         yield "GPU", "PyTorch sees none"
         return
+    if not torch.version.hip:
+        yield "driver", "for CUDA {}.{}".format(*_library.driver_version())
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         sizes = f"{gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
         yield f"GPU {index}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {sizes}"
 
 
-def _devices() -> list[torch.device]:
+def devices() -> list[torch.device]:
     """One GPU of each kind, or else the CPU."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     gpus = [torch.device("cuda", index) for index in range(count)]
@@ -145,9 +147,9 @@ def _kernels(shapes: Sequence[Sequence[int]], block_size: tuple[int, int]) -> It
 
 def run(options: argparse.Namespace) -> int:
     with _config.config(options.backend, options.batch_invariant, options.num_sms):
-        for name, description in _environment():
+        for name, description in environment():
             print(f"{name:14}{description}")
-        for device in _devices():
+        for device in devices():
             print("", *_backends(device), sep="\n")
         print("", *_kernels(options.shapes + options.shape or _USUAL_SHAPES, options.block_size), sep="\n")
     return 0

@@ -14,6 +14,7 @@ from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import fp8blk
+from support import small_configs
 from support.oracle import assert_same_bits
 from support.tiny_models import KINDS, TOKENS, assert_same_tensors, distance, fp8_layers, logits, make_model
 
@@ -343,3 +344,33 @@ def test_a_model_whose_loader_knows_no_fp8_keeps_its_dtype_and_refuses_to_save()
     assert (model.dtype, list(fp8_layers(model))) == (torch.float32, ["1"])
     with pytest.raises(ValueError, match="would read FP8 codes as values"):
         model.save_pretrained("nowhere")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "first_weight", "activation"),
+    [
+        ("gpt_oss", (True, "interleaved"), ("silu", 7, 1.702, 1)),
+        ("deepseek_v4", (False, "stacked"), ("silu", 10, 1, 0)),
+        ("llama4_text", (True, "stacked"), ("silu", None, 1, 0)),
+        ("nemotron_h", (False, None), ("relu2", None, 1, 0)),
+    ],
+)
+def test_the_experts_of_newer_models_reach_moe(model_type, first_weight, activation):
+    model = fp8blk.convert(small_configs.build(model_type, "whole"))
+    layer = next(module for module in model.modules() if isinstance(module, fp8blk.nn.Experts))
+    assert next(iter(layer.form.weights.values())) == first_weight
+    assert (layer.activation, layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta) == activation
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "deepseek_v4", "ergo"])
+@torch.no_grad()
+def test_the_rarer_layers_are_one_graph(device, model_type, fresh_compiler):
+    if model_type not in small_configs.CLASSES:
+        pytest.skip(f"this version of transformers has no {model_type}")
+    model = fp8blk.convert(small_configs.build(model_type, "whole").to(device), block_size=(128, 128))
+    calls = {}
+    for layer in fp8_layers(model).values():
+        layer.register_forward_hook(lambda own, args, y: calls.update({type(own): (own, args, y.clone())}))
+    logits(model)
+    for layer, args, expected in calls.values():
+        assert_same_bits(torch.compile(layer.forward, backend="aot_eager", fullgraph=True)(*args), expected)

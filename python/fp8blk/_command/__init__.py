@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from .._version import __version__
-from . import bench, check, info, quantize
+from . import bench, check, compare, info, quantize
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -16,7 +16,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("fp8blk", description="Block-scaled FP8 for PyTorch.")
     parser.add_argument("--version", action="version", version=f"fp8blk {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for command in (quantize, info, check, bench):
+    for command in (quantize, compare, info, check, bench):
         own = commands.add_parser(
             command.__name__.rpartition(".")[2],
             help=command.SUMMARY,

@@ -213,10 +213,10 @@ def convert(
             layer = _take_over(model, module, form)
         else:
             layer = _quantize(module, form, choice.block_size, scale_format or "fp32")
-        if swapping.swap(model, names, layer) is layer:
-            return layer  # type: ignore[return-value]
+        model = swapping.swap(model, names, layer)  # type: ignore[assignment]
     if choice.names:
         finish(model)
         _set_up_saving(model)
-    report.announce(model, choice)
+    if not isinstance(model, QuantizedLayer):
+        report.announce(model, choice)
     return model

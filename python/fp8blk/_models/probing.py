@@ -229,6 +229,13 @@ class _ExpertsProbe:
                 return candidate
         return None
 
+    def pairs_rows(self, activation: Callable[[Tensor], Tensor]) -> bool:
+        """Whether the first gate and the first up reach the first result alone."""
+        h = _random(1, self.rows).clone()
+        before = activation(h.clone())
+        h[:, :: self.inner] += 1
+        return torch.equal(activation(h)[:, 1:], before[:, 1:])
+
     def agrees(self, activation: Callable[[Tensor], Tensor], has_after_down: bool) -> bool:
         """Whether the module computes the experts that `nn.Experts` would, at small and at large values."""
         e = self.count
@@ -262,6 +269,12 @@ class _ExpertsProbe:
         return not beyond.any()
 
 
+class _Match(NamedTuple):
+    layout: Layout
+    named: Activation | None
+    pairs_rows: bool
+
+
 def _layouts(first: torch.Size, second: torch.Size, is_gated: bool) -> Iterator[tuple[Layout, int]]:
     """The layouts that these shapes allow, each with its intermediate size."""
     for transposed in (False, True):
@@ -282,34 +295,36 @@ def experts(
     first, second = (shell.get_parameter(name).shape for name in names)
     layouts = list(_layouts(first, second, names[0] == "gate_up_proj"))
     has_after_down = hasattr(shell, _AFTER_DOWN) and getattr(shell, "has_post_expert_norm", True)
+    # An activation with parameters may be another one after loading.
+    is_fixed = len(stateful_children(shell)) <= has_after_down
+    matches: list[_Match] = []
     # A narrow copy is cheap. The real width is for a module that has it written down somewhere.
-    widths = [(layout, _SMALL_INNER) for layout, _ in layouts] + layouts
-    has_run: set[Layout] = set()
-    for layout, inner in widths:
-        if layout in has_run:
-            continue
-        with _on_the_side():
-            probe = _ExpertsProbe(shell, names, biases, is_batched, layout, inner)
-            try:
-                # An activation with parameters may be another one after loading.
-                is_fixed = len(stateful_children(shell)) <= has_after_down
+    for widths in ([(layout, _SMALL_INNER) for layout, _ in layouts], layouts):
+        has_run = False
+        for layout, inner in widths:
+            with _on_the_side(), contextlib.suppress(Exception):  # it cannot run with weights of these shapes
+                probe = _ExpertsProbe(shell, names, biases, is_batched, layout, inner)
                 named = probe.named_activation() if is_fixed else None
+                has_run |= is_fixed
                 own = OwnActivation(probe.module, layout.halves)
-                is_right = probe.agrees(
-                    own if named is None else functools.partial(activate, activation=named), has_after_down
-                )
-            except Exception:  # it cannot run with weights of these shapes
-                continue
-        has_run.add(layout)
-        if is_right:
-            keywords: dict[str, Any] = {
-                "activation": OwnActivation(shell, layout.halves),
-                "gated": bool(layout.halves),
-            }
-            if named is not None:
-                keywords = dict(
-                    zip(("activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta"), named, strict=True)
-                )
-            by_name = {names[0]: layout, names[1]: Layout(layout.transposed)}
-            return FoundExperts(by_name, keywords, getattr(shell, _AFTER_DOWN) if has_after_down else None)
-    return None
+                function = own if named is None else functools.partial(activate, activation=named)
+                if probe.agrees(function, has_after_down):
+                    matches.append(_Match(layout, named, probe.pairs_rows(function)))
+                    if named is not None:
+                        break
+        if has_run or matches:
+            break
+    if not matches:
+        return None
+    # A module's own activation agrees with it however its rows are ordered, but pairs them in one order only.
+    layout, named, _ = max(matches, key=lambda match: (match.named is not None, match.pairs_rows))
+    keywords: dict[str, Any] = {
+        "activation": OwnActivation(shell, layout.halves),
+        "gated": bool(layout.halves),
+    }
+    if named is not None:
+        keywords = dict(
+            zip(("activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta"), named, strict=True)
+        )
+    by_name = {names[0]: layout, names[1]: Layout(layout.transposed)}
+    return FoundExperts(by_name, keywords, getattr(shell, _AFTER_DOWN) if has_after_down else None)

@@ -179,31 +179,28 @@ class Experts(QuantizedLayer):
         codes, scales = quantize(values, self.block_size, self.scale_format)
         return codes, self._fitted(name, scales)
 
+    def _projection(self, name: str) -> _expert_steps.Projection:
+        return _expert_steps.Projection(
+            getattr(self, name),
+            getattr(self, f"{name}_scale_inv"),
+            getattr(self, f"{name}_bias"),
+            getattr(self, f"{name}_activation_scale"),
+            self._shifted_block or self._block,
+            self.scale_format,
+        )
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """`[T, H]`, from `[T, H]` and two of `[T, top_k]`. An index outside `[0, E)` contributes zero."""
         if hidden_states.is_cuda:
             self._note_capture()
-        held: dict[str, Any] = self._parameters
-        block_size = self._shifted_block or self._block
-        first = self._WEIGHTS[0]
+        up, down = self._projection(self._WEIGHTS[0]), self._projection("down_proj")
         if not (
             isinstance(self.activation, str)
             and self.after_down is None
-            and block_size[1] in FUSED_GROUP_SIZES
-            and held[self._INPUT_SCALES[0]] is None
-            and held[self._INPUT_SCALES[1]] is None
+            and up.block_size[1] in FUSED_GROUP_SIZES
+            and up.input_scales is None
+            and down.input_scales is None
         ):
-            up, down = (
-                _expert_steps.Projection(
-                    held[name],
-                    held[f"{name}_scale_inv"],
-                    held[f"{name}_bias"],
-                    held[f"{name}_activation_scale"],
-                    block_size,
-                    self.scale_format,
-                )
-                for name in self._WEIGHTS
-            )
             routed = hidden_states, top_k_index, top_k_weights
             return _expert_steps.run(*routed, up, down, self._activate, self.after_down)
         swiglu: dict[str, Any] = {}
@@ -211,16 +208,16 @@ class Experts(QuantizedLayer):
             swiglu = {"swiglu_alpha": self.swiglu_alpha, "swiglu_beta": self.swiglu_beta}
         return moe(
             hidden_states,
-            held[first],
-            held[f"{first}_scale_inv"],
-            held["down_proj"],
-            held["down_proj_scale_inv"],
+            up.codes,
+            up.scales,
+            down.codes,
+            down.scales,
             top_k_index,
             top_k_weights,
-            block_size=block_size,
+            block_size=up.block_size,
             activation=self.activation,
-            w13_bias=held[self._BIASES[0]],
-            w2_bias=held["down_proj_bias"],
+            w13_bias=up.bias,
+            w2_bias=down.bias,
             swiglu_limit=self.swiglu_limit,
             scale_format=self.scale_format,
             **swiglu,
@@ -247,7 +244,7 @@ class BatchedExperts(Experts):
         x = autocast(hidden_states).reshape(-1, self.hidden_size)
         ids = torch.arange(self.num_experts, device=x.device, dtype=torch.int32)
         ids = ids[:, None].expand(-1, x.shape[0] // self.num_experts).reshape(-1, 1)
-        if isinstance(self.activation, str) and all(self._parameters[name] is None for name in self._BIASES):
+        if isinstance(self.activation, str) and all(getattr(self, name) is None for name in self._BIASES):
             # The model routes by zeroing rows, which is most of them, and zeros give zeros.
             ids = torch.where((x != 0).any(1, keepdim=True), ids, -1)
         return super().forward(x, ids, torch.ones_like(ids, dtype=torch.float32))

@@ -138,6 +138,10 @@ class QuantizedLayer(nn.Module):
         self._hold(name, torch.zeros(shape, dtype=CODES, device=device))
         self._hold(f"{name}_scale_inv", _scales.to_exponents(ones) if self.scale_format == "ue8m0" else ones)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """No graph reads a copy."""
+        return {**super().__getstate__(), "_is_captured": False, "_retired": []}
+
     def _note_capture(self) -> None:
         if not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
             self._is_captured = True

@@ -94,13 +94,12 @@ class Linear(QuantizedLayer, nn.Linear):
         """Does nothing: codes are loaded, and never drawn at random."""
 
     def forward(self, x: Tensor) -> Tensor:
-        held: dict[str, Any] = self._parameters
-        return self._multiply(x, held["weight"], held["weight_scale_inv"], self.bias)
+        return self._multiply(x, self.weight, self.weight_scale_inv, self.bias)
 
     def _multiply(self, x: Tensor, w: Tensor, w_scales: Tensor, bias: Tensor | None) -> Tensor:
         if x.is_cuda:
             self._note_capture()
-        input_scale = self._parameters["input_scale"]
+        input_scale = self.input_scale
         return linear(
             autocast(x),
             w,
@@ -122,7 +121,7 @@ class GroupedLinear(Linear):
     """Equal runs of the weight's rows have inputs of their own: `[..., G, K]` gives `[..., G, N / G]`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        groups, scales = x.shape[-2], self._held("weight_scale_inv")
+        groups, scales = x.shape[-2], self.weight_scale_inv
         rows, bn = self.out_features // groups, (self._shifted_block or self.block_size)[0]
         if bn == -1:
             scales = scales.expand(groups, 1, -1)
@@ -132,7 +131,7 @@ class GroupedLinear(Linear):
             y = super().forward(x).unflatten(-1, (groups, rows))
             return y.diagonal(dim1=-3, dim2=-2).movedim(-1, -2)
         bias = None if self.bias is None else self.bias.view(groups, rows)
-        w = self._held("weight").unflatten(0, (groups, rows))
+        w = self.weight.unflatten(0, (groups, rows))
         return self._multiply(x.reshape(-1, *x.shape[-2:]), w, scales, bias).view(*x.shape[:-1], rows)
 
 
@@ -148,6 +147,9 @@ class ReadLinear(Linear):
             return held
         values = self._dequantized("weight", self.compute_dtype)
         return values.T if self.shows_transposed else values
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._multiply(x, self._held("weight"), self.weight_scale_inv, self.bias)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # peft gives a layer its own weight back when it unloads an adapter.

@@ -281,6 +281,7 @@ def fp8(bf16, tmp_path_factory):
         {"quant_method": "modelopt", "quantization": {"quant_algo": "FP8_BLOCK_SCALES"}},
         {"quant_algo": "MIXED_PRECISION", "quantized_layers": {LAYER: {"quant_algo": "FP8_PB_WO"}}},
         {"quant_method": "auto-round", "data_type": "fp", "bits": 8, "group_size": [128, 128], "iters": 0},
+        {"quantization_config": compressed("block", block_structure=[128, 128]), "sparsity_config": {}},
         compressed("BLOCK", block_structure="128x128") | {"quant_method": "Compressed_Tensors"},
     ],
 )

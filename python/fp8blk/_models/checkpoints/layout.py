@@ -222,8 +222,8 @@ def _flipped(shape: tuple[int, ...], is_transposed: bool) -> tuple[int, ...]:
     return (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
 
 
-def unstacks_experts(model: Any) -> bool:
-    """Llama 4's FP8 experts are read only apart and as compressed-tensors, which no conversion says."""
+def is_llama_4(model: Any) -> bool:
+    """Its FP8 experts are read only apart and as compressed-tensors, which no conversion says."""
     return bool(model.config.get_text_config().model_type == "llama4_text")
 
 
@@ -269,7 +269,7 @@ class WrittenLayout(Layout):
         tensors = {name: tensor for name, tensor in parameters.tensors.items() if name not in self._twins}
         try:
             shapes = {name: tuple(tensor.shape) for name, tensor in self.revert(tensors).items()}
-            if unstacks_experts(parameters.model):
+            if is_llama_4(parameters.model):
                 for matrix in (
                     m for layer in quantized for m in parameters.layers[layer] if len(m.shape) == 3
                 ):

@@ -17,7 +17,7 @@ from torch import Tensor
 from ... import _scales
 from ...nn._layer import bits
 from . import readers
-from .layout import Layout, Shapes, unstacks_experts
+from .layout import Layout, Shapes, is_llama_4
 from .left_alone import left_alone
 from .parameters import layer_of
 from .readers import Entry
@@ -119,8 +119,19 @@ class Plan:
         for entries in alike.values():
             block_size = _expressible((entry.block_size[0] for entry in entries), entries[0].block_size[1])
             recipe = replace(entries[0].recipe, block_size=block_size)
-            self.entries |= {entry.matrix.name: replace(entry, recipe=recipe) for entry in entries}
+            if (
+                block_size == PER_TENSOR
+                and not recipe.is_static
+                and any(entry.is_expert for entry in entries)
+            ):
+                recipe = replace(recipe, block_size=PER_CHANNEL)  # vLLM's experts have no such scheme
+            for entry in entries:
+                by_row = block_size[1] != -1 and readers.vllm_permutes_rows(layout, entry.matrix.name)
+                own = replace(recipe, block_size=(1, block_size[1])) if by_row else recipe
+                self.entries[entry.matrix.name] = replace(entry, recipe=own)
 
+        if reason := readers.vllm_misreads(layout, self.entries):
+            raise ValueError(f"fp8blk: vLLM would misread the checkpoint, as {reason}; convert them in one")
         self.is_compressed, misreading = self._choose_form()
         others = others or {}
         linears, experts = left_alone(layout, self.entries, others)
@@ -145,7 +156,7 @@ class Plan:
             or first.block_size[1] == -1
             or first.recipe.is_static
             or first.is_mxfp8
-            or (unstacks_experts(layout.parameters.model) and any(entry.is_expert for entry in entries))
+            or is_llama_4(layout.parameters.model)
         ):
             return True, as_compressed
         as_fp8 = readers.transformers_misreads_fp8(layout, self.entries)
@@ -209,11 +220,12 @@ class Plan:
         if entry.matrix.is_transposed:
             codes, scales = codes.mT, scales.mT
         is_matrix = codes.dim() == 2
+        ending = "_scale" if self.is_compressed else "_scale_inv"
+        if not is_matrix and self.layout.parameters.config.model_type == "gpt_oss":
+            ending = "_scales"  # vLLM would pass over any other name without a word
         stored = {
             name: codes,
-            f"{name}_scale" if self.is_compressed else f"{name}_scale_inv": (
-                scales.reshape(1) if is_matrix and entry.block_size == PER_TENSOR else scales
-            ),
+            name + ending: scales.reshape(1) if is_matrix and entry.block_size == PER_TENSOR else scales,
         }
         if weight.input_scale is not None:
             beside = f"{layer_of(name)}.input_scale" if name.endswith(".weight") else f"{name}_input_scale"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...nn._layer import QuantizedLayer
-from .layout import Layout, Route, WrittenLayout
+from .layout import Layout, Route, WrittenLayout, is_llama_4
 from .merged import merged_layers
 from .parameters import Parameters
 from .recipes import PER_CHANNEL
@@ -71,7 +71,7 @@ def fit(
         layout = WrittenLayout(parameters, None, [*layers, *done])
     except ValueError:  # No checkpoint holds this model, which saving it will say.
         return block_size or _SQUARE_BLOCKS[0], {}
-    groups, taken = _groups(layout), {*names, *done}
+    groups, taken = [] if keeps_names else _groups(layout), {*names, *done}
     routes = {
         layout.route_to[m.name]
         for layer in layers
@@ -86,7 +86,7 @@ def fit(
     }
 
     def with_groups(reasons: Reasons) -> Reasons:
-        reasons = reasons if keeps_names else _with_their_groups(groups, taken, reasons)
+        reasons = _with_their_groups(groups, taken, reasons)
         return {name: reasons[name] for name in names if name in reasons}
 
     if block_size is not None:
@@ -98,9 +98,13 @@ def fit(
             unwritable | {layer: why for route, why in misfits if why for layer in route.layers}
         )
 
+    # The recipe is chosen for the language model, and towers are quantized as far as they fit it.
+    decoder = set(model.get_decoder().modules())
+    counted = [layer for layer in layers if model.get_submodule(layer) in decoder] or layers
+
     def size(left: Reasons) -> int:
         return sum(
-            m.rows * m.shape[-1] for layer in layers if layer not in left for m in parameters.layers[layer]
+            m.rows * m.shape[-1] for layer in counted if layer not in left for m in parameters.layers[layer]
         )
 
     in_use = {layer.block_size for layer in done.values()}
@@ -108,7 +112,7 @@ def fit(
     sizes = {block: size(left) for block, left in options.items()}
     in_blocks = sizes[_SQUARE_BLOCKS[-1]]
     best = next(block for block in _SQUARE_BLOCKS if sizes[block] >= _NEARLY_ALL * in_blocks)
-    if in_blocks < _MOST * sizes[PER_CHANNEL]:
+    if in_blocks < _MOST * sizes[PER_CHANNEL] or is_llama_4(model):
         best = PER_CHANNEL
     best = next((block for block in options if block in in_use and sizes[block]), best)
     return best, {} if keeps_names else options[best]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ... import _scales
-from .layout import Layout, Route, unstacks_experts
+from .layout import Layout, Route, is_llama_4
 from .merged import merged_layers
 from .recipes import MXFP8, PER_CHANNEL, PER_TENSOR, Recipe
 from .weights import Matrix
@@ -33,6 +33,12 @@ class Entry:
     @property
     def is_expert(self) -> bool:
         return len(self.matrix.shape) == 3 or bool(self.route and self.route.is_apart)
+
+    @property
+    def cuts_gate(self) -> bool:
+        """Whether it is experts whose gate ends in part of a block, so that up's blocks start out of step."""
+        is_down = bool(self.route and self.route.targets[0].endswith("down_proj"))
+        return self.is_expert and not is_down and self.matrix.shape[-2] % abs(self.block_size[0]) > 0
 
     def cut_sides(self) -> list[tuple[int, int]]:
         """The size and the number of blocks of each side that ends in part of a block."""
@@ -74,15 +80,15 @@ def transformers_misreads_fp8(layout: Layout, entries: Entries) -> str | None:
 def transformers_must_dequantize(layout: Layout, entries: Entries) -> bool:
     """Whether it would put some codes into an unquantized module, if it kept the others in FP8."""
 
-    def has_layer(route: Route) -> bool:
+    def has_layer(route: Route, entry: Entry) -> bool:
         layer, form = route.layers[0], layout.parameters.forms[route.layers[0]]
         if route.is_apart:
-            return layer.endswith(".experts") and not (form and form.biases)
+            return layer.endswith(".experts") and not (form and form.biases) and not entry.cuts_gate
         host = _host(layout, route)
         is_linear = host is nn.Linear or "GroupedLinear" in host.__name__
         return is_linear and route.converter is None and ".experts." not in layer
 
-    return _is_tied(layout, entries) or not all(map(has_layer, _by_route(entries)))
+    return _is_tied(layout, entries) or not all(has_layer(*item) for item in _by_route(entries).items())
 
 
 def transformers_misreads_compressed(layout: Layout, entries: Entries) -> str | None:
@@ -90,7 +96,7 @@ def transformers_misreads_compressed(layout: Layout, entries: Entries) -> str | 
     routes = _by_route(entries)
     if _is_tied(layout, entries):
         return "it would not tie the scales of layers that share a weight"
-    if unstacks := unstacks_experts(layout.parameters.model):
+    if unstacks := is_llama_4(layout.parameters.model):
         for name, matrix in layout.parameters.matrices.items():
             if len(matrix.shape) == 3 and (name not in layout.route_to or not layout.route_to[name].is_apart):
                 return f"it would not find {name}, as it looks for a matrix for each expert"
@@ -116,6 +122,39 @@ def transformers_doubts(entries: Entries, is_compressed: bool) -> Iterator[str]:
         yield f"transformers refuses it without a GPU, as {ragged.matrix.name} is not whole blocks"
 
 
+def vllm_permutes_rows(layout: Layout, name: str) -> bool:
+    """Whether it moves rows of this weight's merged layer, which only scales for each row survive."""
+    return is_llama_4(layout.parameters.model) and name.endswith(
+        ("q_proj.weight", "k_proj.weight", "v_proj.weight")
+    )
+
+
+def _merged(layout: Layout, entries: Entries) -> Iterator[tuple[list[str], list[Entry | None]]]:
+    modules = (name.removesuffix(".weight") for name, shape in layout.shapes.items() if len(shape) == 2)
+    for _, parts in merged_layers(modules):
+        yield parts, [entries.get(f"{part}.weight") for part in parts]
+
+
+def vllm_misreads(layout: Layout, entries: Entries) -> str | None:
+    """It reads the scales of all parts of a merged layer in the recipe of one, and no config stops that."""
+    for parts, found in _merged(layout, entries):
+        if len({(entry.block_size, entry.is_mxfp8) for entry in found if entry}) > 1:
+            return f"it merges {' and '.join(parts)}, which have different recipes"
+    return None
+
+
+def _vllm_refusal(entry: Entry) -> str | None:
+    matrix = entry.matrix
+    if entry.cuts_gate or (entry.is_mxfp8 and matrix.shape[-1] % entry.block_size[1]):
+        return f"{matrix.name} is not whole blocks"
+    if entry.is_expert and entry.block_size == PER_CHANNEL and entry.recipe.is_static:
+        return "its experts take static input scales only with one scale a matrix"
+    is_renamed_stack = len(matrix.shape) == 3 and matrix.name.endswith("_linear.weight")
+    if is_renamed_stack or (matrix.is_transposed and len(matrix.shape) == 2):
+        return f"it has no reader for the scales of {matrix.name}"
+    return None
+
+
 def vllm_refusals(layout: Layout, entries: Entries) -> Iterator[str]:
     for entry in {entry.recipe: entry for entry in entries.values()}.values():
         (bn, bk), is_static = entry.block_size, entry.recipe.is_static
@@ -123,15 +162,13 @@ def vllm_refusals(layout: Layout, entries: Entries) -> Iterator[str]:
             yield f"its own kernels take square blocks, and not {bn} x {bk}"
         elif bk != -1 and is_static:
             yield "it takes no static input scales with blocks"
-    for name, entry in entries.items():
-        (rows, columns), (bn, bk) = entry.matrix.shape[-2:], entry.block_size
-        is_down = bool(entry.route and entry.route.targets[0].endswith("down_proj"))
-        if (entry.is_mxfp8 and columns % bk) or (entry.is_expert and bk > 0 and not is_down and rows % bn):
-            yield f"{name} is not whole blocks"
-            break
-    modules = (name.removesuffix(".weight") for name, shape in layout.shapes.items() if len(shape) == 2)
-    for _, parts in merged_layers(modules):
-        found = [entries.get(f"{part}.weight") for part in parts]
+    if layout.parameters.config.model_type == "gpt_oss" and any(
+        entry.is_expert for entry in entries.values()
+    ):
+        yield "its FP8 experts have no biases"
+    if reason := next(filter(None, map(_vllm_refusal, entries.values())), None):
+        yield reason
+    for parts, found in _merged(layout, entries):
         if len({entry and entry.recipe for entry in found}) > 1:
             yield f"it merges {' and '.join(parts)}, which are not quantized alike"
             break

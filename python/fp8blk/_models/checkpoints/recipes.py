@@ -261,6 +261,10 @@ _METHODS: dict[str, Callable[[Section], list[Recipe]]] = {
 
 def _parse(path: Path, name: str, content: Any) -> Quantization:
     config = Section(path, name, content)
+    if wrapped := config.get("quantization_config"):  # as early releases of compressed-tensors wrote it
+        config.word("quant_method", "compressed_tensors")
+        _compressed_tensors(config)
+        return _parse(path, f"{name}.quantization_config", wrapped)
     inner = config.section("quantization") or config
     method = config.word("quant_method", *_METHODS)
     if method is None:

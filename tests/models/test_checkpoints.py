@@ -507,6 +507,14 @@ def test_what_only_servers_use_is_saved_again(fp8, tmp_path):
     assert "model.layers.2.self_attn.qkv_proj" in written["modules_to_not_convert"]
 
 
+def test_the_caches_scales_get_names_that_vllm_reads_in_the_written_form(bf16, tmp_path):
+    _, tensors = publish(bf16["llama"], tmp_path / "quark", **FORMS["quark"])
+    tensors["model.layers.0.self_attn.k_proj.output_scale"] = torch.tensor(0.25)
+    write_checkpoint(tmp_path / "quark", read_config(tmp_path / "quark"), tensors)
+    fp8blk.from_pretrained(tmp_path / "quark").save_pretrained(tmp_path)
+    assert read_tensors(tmp_path)["model.layers.0.self_attn.k_scale"] == 0.25
+
+
 def test_several_recipes_and_some_input_scales_survive_saving(tmp_path):
     model = fp8blk.convert(make_model("moe"), skip="self_attn")
     fp8blk.convert(model, skip="layers.0", block_size=(1, -1), scale_format="pow2")

@@ -75,7 +75,7 @@ def test_quantize_writes_an_ordinary_folder_and_reports(source, tmp_path, capsys
         "modules_to_not_convert": ["lm_head"],
     }
     assert "100%" in progress and "Quantized 14 of 20 tensors" in output and "1.2 MB -> 0.6 MB" in output
-    assert "in blocks of 32x32" in output and "transformers" not in progress and "vLLM" not in progress
+    assert "in blocks of 32x32" in output and "refuses" not in progress
 
 
 def test_quantize_says_first_who_would_refuse_the_folder(source, tmp_path, capsys):
@@ -107,7 +107,8 @@ def test_quantize_names_what_a_killed_run_left(source, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("typed", "block_size", "scale_format"), [("1x32", (1, 32), "ue8m0"), ("1,-1", (1, -1), "fp32")]
+    ("typed", "block_size", "scale_format"),
+    [("1x32", (1, 32), "ue8m0"), ("Per-Channel", (1, -1), "fp32"), ("32", (32, 32), "pow2")],
 )
 def test_quantize_takes_a_recipe_and_a_device(source, tmp_path, device, typed, block_size, scale_format):
     options = (

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_NAMED_BLOCKS = {"channel": (1, -1), "tensor": (-1, -1)}
 _LARGEST = 2**31 - 1
 
 
@@ -23,7 +24,15 @@ def sizes(form: str, *counts: int, whole: bool = False) -> Callable[[str], tuple
     return parse
 
 
-block_size = sizes("two sizes such as 128x128, where -1 is the whole dimension", 2, whole=True)
+_block_sides = sizes(
+    "sizes such as 128x128, where -1 is the whole dimension, or channel or tensor", 1, 2, whole=True
+)
+
+
+def block_size(text: str) -> tuple[int, int]:
+    word = re.sub(r"^per[-_ ]?", "", text.strip().lower())
+    sides = _NAMED_BLOCKS.get(word) or _block_sides(text)
+    return sides[0], sides[-1]
 
 
 def byte_count(text: str) -> int:

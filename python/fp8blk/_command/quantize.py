@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--block-size",
         type=arguments.block_size,
         metavar="BNxBK",
-        help="the weights that share a scale; 1x-1 is per channel (default: 128x128 where it fits)",
+        help="the weights that share a scale, or channel or tensor (default: 128x128 where it fits)",
     )
     parser.add_argument(
         "--scale-format",

@@ -57,9 +57,12 @@ def make_skeleton(path: Path, config: Any, model_class: Any = None) -> Any:
         )
     config = copy.deepcopy(config)
     if not is_auto and not isinstance(config, model_class.config_class or object):
-        model_type, config = config.model_type, config.get_text_config()
-        if not isinstance(config, model_class.config_class):
-            raise ValueError(f"{path}: model_type is {model_type}, which {model_class.__name__} is not for")
+        if isinstance(config.get_text_config(), model_class.config_class):
+            config = config.get_text_config()
+        elif model_class.__name__ not in (config.architectures or ()):  # several types may share one class
+            raise ValueError(
+                f"{path}: model_type is {config.model_type}, which {model_class.__name__} is not for"
+            )
     config._attn_implementation = "eager"  # others may load kernels
     dtype = config.dtype if config.dtype in expect.FLOAT_DTYPES else torch.bfloat16
     try:

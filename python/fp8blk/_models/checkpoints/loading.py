@@ -164,7 +164,8 @@ def load(
     # transformers reports the parts that the model leaves out.
     tensors |= {name: torch.empty(0) for name in source.strays if not strays.is_for_servers(name)}
     if generation_config is None and (path := folder / "generation_config.json").is_file():
-        generation_config = GenerationConfig.from_dict(read_json(path))
+        own_class = getattr(source.skeleton, "generation_config_class", GenerationConfig)
+        generation_config = own_class.from_dict(read_json(path))
     keywords = {"use_kernels": False} | source.unused
     keywords.pop("name_or_path", None)
     model, loading_info = type(source.skeleton).from_pretrained(

@@ -141,6 +141,7 @@ class Plan:
         else:
             self.config = self._fp8(linears + experts, bool(misreading)) | dict(cache)
         self.doubts = [f"vLLM refuses it, as {why}" for why in readers.vllm_refusals(layout, self.entries)]
+        self.doubts = self.doubts or list(readers.vllm_doubts(self.entries))
         if misreading:
             self.doubts.append(f"transformers' own loader refuses it, as {misreading}")
         else:
@@ -199,6 +200,10 @@ class Plan:
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
             "ignore": left,
         }
+
+    def cache_name(self, name: str) -> str:
+        """vLLM takes a projection's `output_scale` for the KV cache's, but not under compressed-tensors."""
+        return re.sub(r"\.([qkv])_proj\.output_scale$", r".\1_scale", name) if self.is_compressed else name
 
     def tensors(self, name: str, weight: Weight) -> dict[str, Tensor]:
         """A weight's tensors, with the names, shapes and dtypes that the config's readers expect."""

@@ -155,6 +155,16 @@ def _vllm_refusal(entry: Entry) -> str | None:
     return None
 
 
+def vllm_doubts(entries: Entries) -> Iterator[str]:
+    """What it needs for a checkpoint that its loader takes."""
+    for bn, bk in {entry.block_size for entry in entries.values() if not entry.is_expert}:
+        if bn == bk and bn not in (-1, 128):
+            yield (
+                f"vLLM runs blocks of {bn} x {bk} only with Humming or fp8blk's plugin; "
+                "it runs scales per channel, a block size of 1x-1, without either"
+            )
+
+
 def vllm_refusals(layout: Layout, entries: Entries) -> Iterator[str]:
     for entry in {entry.recipe: entry for entry in entries.values()}.values():
         (bn, bk), is_static = entry.block_size, entry.recipe.is_static

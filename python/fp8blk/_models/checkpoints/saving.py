@@ -115,7 +115,8 @@ class Writer:
         plan, published = self.plan, self.origin.published
         for doubt in plan.doubts if plan else ():
             _logger.warning("About the checkpoint that is being saved: %s", doubt)
-        state, seen = self._unquantized() | self.origin.tensors, set()
+        state, seen = self._unquantized(), set()
+        state |= {plan.cache_name(name) if plan else name: t for name, t in self.origin.tensors.items()}
         for route in self.routes:
             layer = self.layers[route.layers[0]]
             for matrix, weight in self._stored(route):

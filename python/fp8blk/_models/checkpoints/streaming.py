@@ -130,7 +130,7 @@ class Job:
             for matrix in bundle.stored:
                 yield matrix.name, self.plan.tensors(matrix.name, next(weights))
             del weights
-        yield from ((name, {name: read(name)}) for name in layout.strays)
+        yield from ((name, {self.plan.cache_name(name): read(name)}) for name in layout.strays)
 
     def _write_shards(self, shards: _Shards, device: torch.device) -> None:
         sizes = {name: math.prod(shape) for name, shape in self.plan.layout.shapes.items()}

@@ -9,7 +9,7 @@ BIN := $(CURDIR)/.venv/bin
 VENV := .venv/ready-with-torch-$(TORCH_VERSION)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-hosts test-gpu lint format install wheel local-wheel sweep host clean
+.PHONY: demo test test-hosts test-gpu test-architectures lint format install wheel local-wheel sweep host clean
 .NOTPARALLEL:
 
 demo: install
@@ -32,6 +32,9 @@ test-gpu: install
 	"$(BIN)/pytest" -m gpu $(PYTEST_ARGS)
 	$(SANITIZE) --tool memcheck "$(BIN)/python" tests/launch_all_kernels.py
 	"$(BIN)/python" tests/racecheck.py
+
+test-architectures: install
+	"$(BIN)/python" tests/sweep_architectures.py $(ARGS)
 
 # The plugins, in the released vLLM and SGLang. Each name has a requirements file, and starts with its host.
 HOSTS = $(patsubst tests/hosts/requirements-%.txt,%,$(wildcard tests/hosts/requirements-*.txt))

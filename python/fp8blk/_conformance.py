@@ -16,9 +16,10 @@ from . import _library, _scales
 from ._config import config
 
 _N, _K, _EXPERTS = 192, 384, 3
-# Relative errors of the worst row. Where an op quantizes what it has computed, a sum's last bit can change a
+# Relative errors of the worst row. A sum may round to the next bf16 value, which is up to 2**-7 away.
+# Where an op quantizes what it has computed, a sum's last bit can change a
 # scale, and with it how the whole group rounds: FP8's own error, 0.04, can then show in a row.
-_EXACT, _ROUNDED, _REQUANTIZED = 0.0, 4e-3, 0.1
+_EXACT, _ROUNDED, _REQUANTIZED = 0.0, 1e-2, 0.1
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Drivers that are too old, and kernels that their authors have never run."""
 
 import dataclasses
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,3 +127,30 @@ def test_the_ops_check_themselves_once_outside_capture(fails):
         if fails
         else first == "128.0"
     )
+
+
+OLD_DRIVER = """
+import sys
+sys.path.insert(0, {site!r})
+import torch, fp8blk
+
+fp8blk._library.driver_version = lambda: (11, 8)
+x = torch.ones(4, 128, dtype=torch.bfloat16, device="cuda")
+weight = fp8blk.quantize_weight(x)
+print(fp8blk.linear(x, *weight)[0, 0].item())
+try:
+    with fp8blk.config("native"):
+        fp8blk.linear(x, *weight)
+except RuntimeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_auto_moves_on_when_the_librarys_runtime_refuses_the_driver(tmp_path):
+    """A copy of the library looks for the driver under another name, and fails as it does with an old one."""
+    library = shutil.copytree(Path(fp8blk.__file__).parent, tmp_path / "fp8blk") / "libfp8blk.so"
+    library.write_bytes(library.read_bytes().replace(b"libcuda.so.1", b"libnone.so.1"))
+    result, refusal = output_of(OLD_DRIVER.format(site=str(tmp_path))).splitlines()
+    assert result == "128.0" and "supports only CUDA 11.8; update the driver" in refusal

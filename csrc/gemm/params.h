@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/view.h"
+#include "quantize/activation.h"
 
 namespace fp8blk {
 
@@ -24,7 +25,7 @@ struct GemmShape {
   // Unless 0, a grouped product's `rows` holds a count of at most this many runs, and then the first row,
   // end row and weight of each. Runs do not overlap.
   int listed_runs = 0;
-  bool swiglu = false;  // the weight is gate and then up, and `out` takes the codes of SiLU(gate) * up
+  bool swiglu = false;  // the weight is gate and then up, and `out` takes the codes of their activation
 
   FP8BLK_HOST_DEVICE int k_blocks() const { return ceil_div(k, kBlockK); }
   // Whether each weight row has one scale, which then multiplies its finished sums.
@@ -36,9 +37,17 @@ struct GemmShape {
 
 // The rest of a SwiGLU product, which is grouped or has one weight.
 struct SwigluParams {
-  View scales;                              // of `out`, fp32
-  const float* row_factors = nullptr;       // optional: multiply gate and up first
-  Element rounded_to = Element::kBFloat16;  // or fp16: what gate and up are rounded to before that
+  View scales;                                 // of `out`, fp32
+  const float* row_factors = nullptr;          // optional: multiply gate and up first
+  Element rounded_to = Element::kBFloat16;     // or fp16: what gate and up are rounded to before that
+  ScaleFormat format = ScaleFormat::kFloat32;  // or kPowerOfTwo
+  View bias;                                   // optional, a row for each weight: added after the factors
+  Activation activation;                       // a gated one
+
+  FP8BLK_HOST_DEVICE bool is_plain() const {
+    return rounded_to == Element::kBFloat16 && row_factors == nullptr && bias.data == nullptr &&
+           activation.is_plain_swiglu();
+  }
 };
 
 struct GemmParams {

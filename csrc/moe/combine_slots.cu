@@ -1,6 +1,7 @@
 // Weights each slot's product, and sums a token's slots in their order.
 #include "common/launch.cuh"
-#include "moe/moe.h"
+#include "moe/expert_ids.cuh"
+#include "quantize/bias.cuh"
 #include "quantize/strip.cuh"
 
 namespace fp8blk {
@@ -10,8 +11,8 @@ constexpr int kThreads = 128, kMaxGridRows = 65535;
 constexpr int kBatch = 8;  // slots whose loads overlap
 
 // A thread takes a `Word` of neighbouring columns.
-template <Element kElement, class Word>
-__global__ void __launch_bounds__(kThreads, 6)
+template <Element kElement, class Word, bool kHasBias>
+__global__ void __launch_bounds__(kThreads, kHasBias ? 4 : 6)
     combine_slots(const __grid_constant__ Slots slots, const __grid_constant__ CombineParams params) {
   using Bits = typename RawStrip<kElement>::Bits;
   constexpr int kValues = sizeof(Word) / sizeof(Bits);
@@ -45,6 +46,13 @@ __global__ void __launch_bounds__(kThreads, 6)
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) weights[i] *= bits_to_float(bits[i], slots.weights.element);
       }
+      int experts[kBatch];
+      if constexpr (kHasBias) {
+        const char* addresses[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) addresses[i] = slots.ids.at(0, token, min(first + i, end - 1));
+        load_experts(slots, addresses, experts);
+      }
       wait_for_previous_kernel();
       Values products[kBatch];
 #pragma unroll
@@ -56,9 +64,12 @@ __global__ void __launch_bounds__(kThreads, 6)
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (rows[i] < 0) continue;
+        float values[kValues];
 #pragma unroll
-        for (int j = 0; j < kValues; ++j)
-          total[j] += bits_to_float(products[i].bits[j], kElement) * weights[i];
+        for (int j = 0; j < kValues; ++j) values[j] = bits_to_float(products[i].bits[j], kElement);
+        if constexpr (kHasBias) add_bias(values, params.bias, experts[i], word * kValues);
+#pragma unroll
+        for (int j = 0; j < kValues; ++j) total[j] += values[j] * weights[i];
       }
     }
     Values result;
@@ -81,9 +92,12 @@ void launch_combine_slots(const Slots& slots, const CombineParams& params, cudaS
     const int words = params.columns / (vectors ? kValues : 1);
     const dim3 grid(slots.tokens * (params.sum ? 1 : slots.top_k),
                     least<unsigned>(blocks_for(words, kThreads), kMaxGridRows));
-    launch(
-        vectors ? combine_slots<kElement, uint4> : combine_slots<kElement, typename RawStrip<kElement>::Bits>,
-        {grid, kThreads}, stream, slots, params);
+    const auto kernel = [&]<class Word>(Word) {
+      return params.bias.data != nullptr ? combine_slots<kElement, Word, true>
+                                         : combine_slots<kElement, Word, false>;
+    };
+    launch(vectors ? kernel(uint4{}) : kernel(typename RawStrip<kElement>::Bits{}), {grid, kThreads}, stream,
+           slots, params);
   });
 }
 

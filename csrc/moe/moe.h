@@ -12,6 +12,19 @@ struct Slots {
   int tokens, top_k, experts;
   View ids, weights;  // [tokens, top_k]
   int* rows;          // each slot's row, or -1 when its id names no expert
+  View expert_map;    // optional, int32: the expert that each id names
+  int mapped_ids = 0;
+};
+
+// All that a layer has besides its weights. Each product is rounded to x's type. Then come the routing
+// weight, if it is on the input, and the bias, in fp32.
+struct Layer {
+  Slots slots;
+  View x;
+  Activation activation;
+  View up_bias, down_bias;   // optional, a row for each expert
+  ScaleFormat scale_format;  // of the activations: kFloat32 or kPowerOfTwo
+  bool weight_on_input;
 };
 
 // Where the sort puts the rows.
@@ -19,6 +32,7 @@ struct Runs {
   int* list;           // as GemmShape::listed_runs has it, for the experts that have slots
   int* used_rows;      // up to the last run's end, gaps included
   float* row_weights;  // optional: each row's routing weight
+  int* row_experts;    // optional: each row's expert
   int alignment;       // of each run's first row
 };
 
@@ -26,8 +40,9 @@ struct Runs {
 // result: a row's product does not depend on its place.
 void launch_sort_slots(const Slots& slots, const Runs& runs, cudaStream_t stream);
 
-// Quantizes each token once, and writes it to the rows of all its slots. No later kernel starts before
-// the sort has ended, so each may read what that wrote before its own wait.
+// Quantizes each token once, and writes it to the rows of all its slots. The shape suits strips, or has one
+// group in a row. No later kernel starts before the sort has ended, so each may read what that wrote before
+// its own wait.
 void launch_quantize_to_slots(const Slots& slots, const QuantizeParams& params, cudaStream_t stream);
 
 struct CombineParams {
@@ -36,6 +51,7 @@ struct CombineParams {
   int columns;
   float factor;
   bool apply_weights, sum;
+  View bias;  // optional, a row for each expert: added before the weight
 };
 
 void launch_combine_slots(const Slots& slots, const CombineParams& params, cudaStream_t stream);

@@ -3,6 +3,7 @@
 
 #include <cub/block/block_scan.cuh>
 
+#include "common/context.h"
 #include "common/elements.cuh"
 #include "common/launch.cuh"
 #include "moe/expert_ids.cuh"
@@ -75,6 +76,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   for_each_slot<kThreads>(slots, [&](unsigned slot, int expert) {
     const int row = expert >= 0 ? atomicAdd(&counters[expert], 1) : -1;
     slots.rows[slot] = row;
+    if (runs.row_experts != nullptr && row >= 0) runs.row_experts[row] = expert;
     if (runs.row_weights != nullptr && row >= 0) {
       runs.row_weights[row] =
           load_float(slots.weights.at(0, slot / slots.top_k, slot % slots.top_k), slots.weights.element);
@@ -89,7 +91,8 @@ void launch_sort_slots(const Slots& slots, const Runs& runs, cudaStream_t stream
   // A small CTA starts beside the kernel before it.
   if (count <= 256 * kBatch)
     return launch(sort_slots<256>, {dim3(1), 256, shared_bytes}, stream, slots, runs);
-  const int ctas = least<int>(ceil_div(count, 1024 * kBatch), kMaxCtas);
+  int ctas = least<int>(ceil_div(count, 1024 * kBatch), kMaxCtas);
+  while (ctas > 1 && capacity_of(stream).clusters[ctas] == 0) --ctas;
   launch(sort_slots<1024>, {dim3(ctas), 1024, shared_bytes, ctas}, stream, slots, runs);
 }
 

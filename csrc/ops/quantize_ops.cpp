@@ -1,5 +1,6 @@
 // The ops that make codes and scales. Each reads: check, allocate, return early if empty, launch.
 #include "gemm/params.h"
+#include "ops/activation.h"
 #include "ops/boxing.h"
 #include "ops/quantized.h"
 
@@ -37,18 +38,17 @@ std::array<Tensor, 2> quantize_weight(Call& call, const Tensor& w, BlockSize blo
 
 std::array<Tensor, 2> silu_mul_quantize(Call& call, const Tensor& x, BlockSide group,
                                         const std::optional<Tensor>& masked_m, string_view format,
-                                        string_view layout, double eps, string_view activation,
+                                        string_view layout, double eps, string_view activation_name,
                                         std::optional<double> swiglu_limit, double swiglu_alpha,
                                         double swiglu_beta) {
-  if (activation != "silu" || swiglu_limit || swiglu_alpha != 1 || swiglu_beta != 0)
-    throw Unsupported("the native kernels lack this activation; use backend='auto'");
+  const Activation activation = parse_activation(activation_name, swiglu_limit, swiglu_alpha, swiglu_beta);
   if (masked_m) {
     require(x.dim() == 3);
     require_per_expert(*masked_m, x);
   }
-  Quantized q = quantized_activations(call, x, 2, group, format, layout, eps);
-  require_strip_group(group, "group_size");
-  if (!q.finish_if_empty(call)) q.run_silu_mul(call, call.view(x), call.view(masked_m));
+  Quantized q = quantized_activations(call, x, activation.inputs(), group, format, layout, eps);
+  require_activation_group(group, "group_size");
+  if (!q.finish_if_empty(call)) q.run_activation(call, call.view(x), activation, call.view(masked_m));
   return {std::move(q.codes), std::move(q.scales)};
 }
 

@@ -39,10 +39,11 @@ bool Quantized::finish_if_empty(Call& call) {
   return true;
 }
 
-void Quantized::run_silu_mul(Call& call, const View& gate_and_up, const View& live_rows) const {
+void Quantized::run_activation(Call& call, const View& gate_and_up, const Activation& activation,
+                               const View& live_rows) const {
   // At decode the down projection follows, and gains most from an early start.
   constexpr int64_t kDecodeRows = 32;
-  SwigluQuantizeParams swiglu{params(call, gate_and_up), Activation::kSilu, live_rows};
+  SwigluQuantizeParams swiglu{params(call, gate_and_up), activation, live_rows, nullptr, nullptr, {}};
   swiglu.quantize.before_gemm = leading_count(codes.sizes(), 1) <= kDecodeRows;
   launch_swiglu_quantize(swiglu, call.stream());
 }

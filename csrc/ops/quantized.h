@@ -25,7 +25,8 @@ struct Quantized {
   // With no codes there is nothing to read, but a group of -1 still has its one scale.
   bool finish_if_empty(Call& call);
 
-  void run_silu_mul(Call& call, const View& gate_and_up, const View& live_rows = {}) const;
+  void run_activation(Call& call, const View& gate_and_up, const Activation& activation,
+                      const View& live_rows = {}) const;
 };
 
 }  // namespace fp8blk::ops

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "common/view.h"
+#include "quantize/activation.h"
 
 namespace fp8blk {
 
@@ -40,21 +41,22 @@ void launch_quantize_with_scale(const QuantizeParams& params, cudaStream_t strea
 // Fills `scales` with the scale of a group of zeros; shape.columns counts groups.
 void launch_scales_of_zeros(const QuantizeParams& params, cudaStream_t stream);
 
-// The fused quantizers need a shape that suits strips.
-
-enum class Activation : uint8_t { kSilu, kGelu };
-
-// Quantizes activation(gate) * up, where a row of x is gate and then up.
+// Quantizes an activation of x, whose rows are gate and then up if it is gated. The shape suits strips, or
+// has one group in a row.
 struct SwigluQuantizeParams {
   QuantizeParams quantize;
-  Activation activation = Activation::kSilu;
+  Activation activation;
   View live_rows;                      // optional: an int32 for each batch
   const int* settled_rows = nullptr;   // or one count that is final before the kernel can start
   const float* row_factors = nullptr;  // optional: multiply each row of x first
+  View bias;                           // optional, a row for each expert: added after that
+  const int* row_experts = nullptr;    // with a bias
+  int experts = 0;
 };
 
 void launch_swiglu_quantize(const SwigluQuantizeParams& params, cudaStream_t stream);
 
+// The shape suits strips.
 struct RmsNormParams {
   QuantizeParams quantize;
   View weight;

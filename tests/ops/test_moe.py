@@ -94,12 +94,8 @@ def test_block_sizes(device, block_size):
 @pytest.mark.parametrize("block_size", [(1, -1), (-1, -1)], ids=str)
 def test_whole_rows_as_groups(device, block_size):
     for scale_dtype in SCALE_DTYPES:
-        layer = Layer(device, inner=192, block_size=block_size, scale_dtype=scale_dtype)
-        layer.check()
-        if device == "cuda":
-            refused = pytest.raises(RuntimeError, match=r"fp8blk\.moe: block_size\[1\] is -1")
-            with fp8blk.config(backend="native"), refused:
-                layer.run()
+        with fp8blk.config(backend="native"):
+            Layer(device, inner=192, block_size=block_size, scale_dtype=scale_dtype).check()
 
 
 @pytest.mark.gpu
@@ -123,13 +119,6 @@ def test_many_rows_give_the_bits_of_few(tokens, hidden, inner, dtype, on_input):
     assert_same_bits(whole.nan_to_num(), torch.cat(pieces).nan_to_num())
 
 
-def assert_fused_experts_give_the_bits_of_grouped_products(layer, **keywords):
-    """On sm90 one kernel does the work for few rows an expert, unless the tokens' rows are misaligned."""
-    fused = layer.run(**keywords)
-    layer.x = restrided(layer.x, "misaligned")
-    assert_same_bits(fused, layer.run(**keywords))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_sms", [None, 1, 5])
 @pytest.mark.parametrize(
@@ -151,7 +140,7 @@ def test_fused_experts_sizes(sizes, num_sms):
     layer.ids[1::5, 0] = -1
     with fp8blk.config(num_sms=num_sms):
         layer.check()
-        assert_fused_experts_give_the_bits_of_grouped_products(layer)
+        layer.assert_fused_experts_give_the_bits_of_grouped_products()
 
 
 @pytest.mark.gpu
@@ -160,7 +149,7 @@ def test_fused_experts_when_one_expert_gets_every_slot(tokens):
     layer = Layer("cuda", tokens, experts=12)
     layer.ids[:] = 7
     layer.check()
-    assert_fused_experts_give_the_bits_of_grouped_products(layer)
+    layer.assert_fused_experts_give_the_bits_of_grouped_products()
 
 
 @pytest.mark.gpu
@@ -173,9 +162,52 @@ def test_fused_experts_keywords(activation, scale_dtype, dtype):
         layer = Layer("cuda", 50, hidden=640, inner=384, **storage)
         layer.ids[::3, 0] = -1
         layer.check(activation, 2.5, on_input)
-        assert_fused_experts_give_the_bits_of_grouped_products(
-            layer, activation=activation, apply_router_weight_on_input=on_input, combine=on_input
+        layer.assert_fused_experts_give_the_bits_of_grouped_products(
+            activation=activation, apply_router_weight_on_input=on_input, combine=on_input
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "block_size", [(128, 128), (1, 128), (128, 64), (64, 64), (1, 32), (1, -1), (-1, -1), (128, -1)], ids=str
+)
+@pytest.mark.parametrize(
+    "sizes", [(1, 8, 4, 512, 256), (20, 3, 2, 720, 208), (70, 5, 3, 1152, 1168), (9, 4, 2, 4224, 96)], ids=str
+)
+def test_fused_experts_recipes(sizes, block_size):
+    for scale_dtype, num_sms in [(torch.float32, None), (torch.bfloat16, 2), (torch.int32, None)]:
+        layer = Layer("cuda", *sizes, block_size=block_size, scale_dtype=scale_dtype)
+        with fp8blk.config(backend="native", num_sms=num_sms):
+            layer.check()
+            layer.assert_fused_experts_give_the_bits_of_grouped_products()
+            layer.assert_fused_experts_give_the_bits_of_grouped_products(
+                scale_format="pow2", swiglu_beta=1.0, **layer.biases()
+            )
+
+
+@pytest.mark.parametrize("tokens", [9, 300])
+def test_expert_map(device, tokens):
+    layer = Layer(device, tokens)
+    expert_map = torch.tensor([-1, 5, 0, 6, 2, 2, -7, 1], dtype=torch.int32, device=device)
+    ids = torch.randint(-2, 10, layer.ids.shape, device=device)
+    keywords = layer.biases()
+    layer.ids = torch.where((ids >= 0) & (ids < 8), expert_map[ids.clamp(0, 7)], -1)
+    expected = layer.run(**keywords)
+    layer.ids = ids
+    assert_same_bits(layer.run(expert_map=expert_map, **keywords), expected)
+    assert not layer.run(expert_map=expert_map[:0], **keywords).any()
+
+
+@pytest.mark.parametrize("combine", [True, False])
+def test_out(device, combine):
+    layer = Layer(device)
+    expected = layer.run(combine=combine)
+    for striding in STRIDINGS:
+        out = restrided(torch.zeros_like(expected), striding)
+        assert layer.run(combine=combine, out=out) is out
+        assert torch.equal(out, expected), striding
+    if combine:
+        assert_same_bits(layer.run(out=layer.x), expected)
 
 
 def test_blocks_that_hold_all_of_w13_but_cut_w2(device):
@@ -228,9 +260,10 @@ def test_empty(device, sizes):
         assert out.shape == shape and not out.any()
 
 
+@pytest.mark.parametrize("block_size", [(128, 128), (1, -1), (128, 64)], ids=str)
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_non_finite_token_touches_no_other(device, value):
-    layer = Layer(device)
+def test_non_finite_token_touches_no_other(device, value, block_size):
+    layer = Layer(device, inner=256, block_size=block_size)
     clean = layer.run()
     layer.x[0, 7] = value
     out = layer.run()

@@ -75,13 +75,40 @@ def packed(scales, spare=0):
     return words
 
 
-def moe(x, w13, w2, ids, weights, bk, activation="silu", factor=1.0, on_input=False):
+def activated(x, activation="silu", swiglu_limit=None, swiglu_alpha=1.0, swiglu_beta=0.0):
+    if activation == "relu2":
+        return x.double().relu() ** 2
+    gate, up = x.double().chunk(2, dim=-1)
+    if activation != "silu":
+        return torch.nn.functional.gelu(gate, approximate="none" if activation == "gelu" else "tanh") * up
+    if swiglu_limit is not None:
+        gate, up = gate.clamp(max=swiglu_limit), up.clamp(-swiglu_limit, swiglu_limit)
+    return gate * torch.sigmoid(swiglu_alpha * gate) * (up + swiglu_beta)
+
+
+def moe(
+    x,
+    w13,
+    w2,
+    ids,
+    weights,
+    bk,
+    activation="silu",
+    factor=1.0,
+    on_input=False,
+    w13_bias=None,
+    w2_bias=None,
+    scale_format="fp32",
+    **swiglu,
+):
     """Each slot's weighted output. `w13` and `w2` hold float64 values."""
 
     def requantized(rows):
-        return values(*quantize(rows, (1, bk)), (1, bk))
+        return values(*quantize(rows, (1, bk), power_of_two=scale_format != "fp32"), (1, bk))
 
-    act = {"silu": torch.nn.functional.silu, "gelu": torch.nn.functional.gelu}[activation]
+    def biased(rows, bias):
+        return rows if bias is None else rows + bias[experts].double()
+
     tokens, slots = torch.where((ids >= 0) & (ids < len(w13)))
     experts, weight = ids[tokens, slots], weights[tokens, slots, None].double()
 
@@ -91,9 +118,10 @@ def moe(x, w13, w2, ids, weights, bk, activation="silu", factor=1.0, on_input=Fa
             out[experts == expert] = rows[experts == expert] @ w[expert].T
         return out.to(x.dtype).double()
 
-    gate, up = (through(requantized(x)[tokens], w13) * (weight if on_input else 1)).chunk(2, dim=1)
+    h = biased(through(requantized(x)[tokens], w13) * (weight if on_input else 1), w13_bias)
+    y = biased(through(requantized(activated(h, activation, **swiglu).float()), w2), w2_bias)
     out = torch.zeros(*ids.shape, x.shape[1], dtype=torch.float64, device=x.device)
-    out[tokens, slots] = through(requantized((act(gate) * up).float()), w2) * (1 if on_input else weight)
+    out[tokens, slots] = y * (1 if on_input else weight)
     return out * factor
 
 

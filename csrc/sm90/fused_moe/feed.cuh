@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/elements.cuh"
-#include "sm90/fused_moe/shared_memory.cuh"
+#include "sm90/fused_moe/routing.cuh"
 
 namespace fp8blk::sm90::fused_moe {
 
@@ -13,14 +13,20 @@ __device__ __forceinline__ void wait_for_count(const int& counter, int count) {
   }
 }
 
-__device__ __forceinline__ void claim_items_and_load_weights(const Arguments& args) {
+// The answer is in lane 0.
+__device__ __forceinline__ int claim_item(const Arguments& args) {
+  return lane_index() == 0 ? atomicAdd(&args.agenda->next_item, 1) : 0;
+}
+
+__device__ __forceinline__ void claim_items_and_load_weights(const Arguments& args, bool routes,
+                                                             int claimed) {
   Header& shared = header();
-  const int lane = lane_index(), slot_groups = __ldcg(&args.agenda->slot_groups),
+  const ChosenGroups chosen;
+  const int lane = lane_index(), slot_groups = routes ? chosen.count() : __ldcg(&args.agenda->slot_groups),
             up_tiles = args.phases[kUp].tiles;
   Cursor slot, stage;
-  for (bool first = true;; slot.advance(kItemSlots), first = false) {
-    int index = lane == 0 ? atomicAdd(&args.agenda->next_item, 1) : 0;
-    index = __shfl_sync(~0u, index, 0);
+  for (bool first = true;; slot.advance(kItemSlots), first = false, claimed = claim_item(args)) {
+    int index = __shfl_sync(~0u, claimed, 0);
     const int phase_index = index < slot_groups * up_tiles ? kUp : kDown;
     const Phase& phase = args.phases[phase_index];
     if (phase_index == kDown) index -= slot_groups * up_tiles;
@@ -33,11 +39,18 @@ __device__ __forceinline__ void claim_items_and_load_weights(const Arguments& ar
     }
 
     SlotGroup& slot_group = args.agenda->slot_group(group_index);
-    const int expert = __ldcg(&slot_group.expert), rows = __ldcg(&slot_group.rows),
-              has_siblings = __ldcg(&slot_group.has_siblings);
-    const int slots[] = {__ldcg(slot_group.slots + lane), __ldcg(slot_group.slots + 32 + lane)};
-    slot.wait_free(shared.item_free);
-    item.slots[lane] = slots[0], item.slots[32 + lane] = slots[1];
+    int expert, rows, has_siblings = false;
+    if (routes) {
+      slot.wait_free(shared.item_free);
+      const int2 listed = chosen.list(args.route, group_index, item);
+      expert = listed.x, rows = listed.y;
+    } else {
+      expert = __ldcg(&slot_group.expert), rows = __ldcg(&slot_group.rows);
+      has_siblings = __ldcg(&slot_group.has_siblings);
+      const int slots[] = {__ldcg(slot_group.slots + lane), __ldcg(slot_group.slots + 32 + lane)};
+      slot.wait_free(shared.item_free);
+      item.slots[lane] = slots[0], item.slots[32 + lane] = slots[1];
+    }
     if (lane == 0)
       item.phase = phase_index, item.slot_group = group_index, item.expert = expert, item.rows = rows,
       item.tile = tile;
@@ -97,9 +110,19 @@ __device__ __forceinline__ void load_weight_scales(const Arguments& args) {
   });
 }
 
+// Without plain blocks the math warps load the weights' scales, and this warp only brings the first ones
+// near.
+__device__ __forceinline__ void prefetch_weight_scales(const Arguments& args) {
+  for_each_item([&](const Item& item) {
+#pragma unroll 1
+    for (int warp = 0; warp < kMathWarps; ++warp)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(scales_of_lane(args.phases[item.phase], item, warp)));
+  });
+}
+
 // Copies a slot group's rows from where they lie, into the swizzle that TMA would give them. A stage's other
 // rows keep stale bytes, which reach no stored result.
-__device__ __forceinline__ void gather_tokens(const Arguments& args, int thread) {
+__device__ __forceinline__ void gather_tokens(const Arguments& args, int parts, int thread) {
   constexpr int kChunks = kBlockK / 16, kRowsAtOnce = kGatherThreads / kChunks,
                 kCopies = kMaxGroupSlots / kRowsAtOnce;
   Header& shared = header();
@@ -121,7 +144,7 @@ __device__ __forceinline__ void gather_tokens(const Arguments& args, int thread)
     if (item.phase == kDown)
       wait_for_count(args.agenda->slot_group(item.slot_group).activated, rows * phase.blocks);
 #pragma unroll 1
-    for (int block = 0; block < phase.blocks; ++block, codes += kBlockK, scale += sizeof(float)) {
+    for (int block = 0; block < phase.blocks; ++block, codes += kBlockK) {
       const uint32_t to = first_to + stage.index * args.stage_bytes;
       stage.wait_free(shared.stage_free);
 #pragma unroll
@@ -131,9 +154,10 @@ __device__ __forceinline__ void gather_tokens(const Arguments& args, int thread)
                      "l"(codes + offsets[i])
                      : "memory");
       }
-      if (thread < rows) {
+#pragma unroll 1
+      for (int part = 0; part < parts && thread < rows; ++part, scale += sizeof(float)) {
         asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
-                         cute::cast_smem_ptr_to_uint(shared.scales[stage.index].tokens + thread)),
+                         cute::cast_smem_ptr_to_uint(shared.scales[stage.index].tokens[part] + thread)),
                      "l"(scale)
                      : "memory");
       }

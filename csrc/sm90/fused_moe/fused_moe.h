@@ -3,6 +3,7 @@
 #pragma once
 
 #include "moe/moe.h"
+#include "moe/route.h"
 #include "sm90/common/hardware.h"
 
 namespace fp8blk::sm90::fused_moe {
@@ -15,6 +16,7 @@ struct alignas(16) SlotGroup {
   int expert, rows;
   int has_siblings;  // other slot groups read the same weights
   int requested;     // tiles of the first product whose weights are all on their way
+  int unscaled;      // tiles of it that wait in Params::unscaled
   int activated;     // groups of activations that have been stored, over all rows
   int slots[kMaxGroupSlots];
 };
@@ -33,7 +35,7 @@ constexpr int group_slots(int tokens) { return tokens <= 16 ? 16 : tokens <= 32 
 
 inline int most_groups(const Slots& slots) {
   const int count = slots.tokens * slots.top_k;
-  return least(count, slots.experts + count / group_slots(slots.tokens));
+  return least(count, greatest(slots.experts, slots.mapped_ids) + count / group_slots(slots.tokens));
 }
 
 inline int64_t agenda_bytes(const Slots& slots) {
@@ -43,20 +45,36 @@ inline int64_t agenda_bytes(const Slots& slots) {
 // A row of scales fills whole lines of L1, so that no reader caches a neighbour that is yet to be written.
 constexpr int kScaleRowMultiple = 32;
 
-// Sizes and blocks are multiples of 128, bk is 128, and `x` has aligned rows of bf16 or fp16.
+// Promotions in a K block. They are those of the GEMM, so that both give the same bits.
+constexpr int kMaxParts = 4;
+inline int parts_of(const GemmShape& shape) { return shape.block_k < kBlockK ? kMaxParts : 1; }
+
+// Whether the tokens' one group is wider than a tile of activations.
+inline bool has_whole_rows(const GemmShape& shape) { return shape.block_k > kBlockK; }
+
+// Whether a tile's half has one scale in a K block, and its tokens have groups of that width.
+inline bool has_plain_blocks(const GemmShape& up, const GemmShape& down) {
+  return up.block_k == kBlockK && down.block_k == kBlockK && up.block_n % kBlockK == 0 &&
+         down.block_n % kBlockK == 0 && down.k % kBlockK == 0;
+}
+
+// With few tokens each CTA can route them all, sooner than it could read what another kernel found.
+constexpr int kMaxSelfRoutedTokens = 32, kMaxSelfRoutedSlots = 512, kMaxSelfRoutedExperts = 512;
+
+// H and I are multiples of 16, bk is 32, 64, 128 or a whole row, and x has aligned rows of bf16 or fp16.
 struct Params {
-  Slots slots;  // a live slot's row is its own index
-  View x;
-  // The first has a row of `a` for each token and the second for each slot. Their fp32 `a_scales` lie in
-  // dense rows. Only the second has an `out`, of x's type.
+  Layer layer;  // a live slot's row is its own index
+  // The first has a row of `a` for each token and the second for each slot, in whole K blocks. Their fp32
+  // `a_scales` lie in dense rows, with one for each promotion. Only the second has an `out`, of x's type.
   GemmParams up, down;
+  View unscaled;  // if the second has whole rows: its `a` in fp32, while their scales are unknown
   Agenda* agenda;
-  Activation activation;
-  bool weight_on_input;
+  const Router* router;  // optional; needs plain blocks, operands that suit the tensor cores, and routing
+                         // weights on the outputs
   int sms;
 };
 
-// Two launches. No later kernel starts before slots.rows is final.
+// Two launches. No later kernel starts before the slots' ids, weights and rows are final.
 void launch_experts(const Params& params, cudaStream_t stream);
 
 }  // namespace fp8blk::sm90::fused_moe

@@ -1,64 +1,150 @@
-// The fused experts' math warps. Their arithmetic is that of the GEMM and of swiglu_quantize, bit for bit.
+// The fused experts' math warps. Their arithmetic is that of the GEMM, bit for bit.
 #pragma once
 
-#include "quantize/activation.cuh"
-#include "quantize/encode.cuh"
 #include "sm90/common/wgmma.cuh"
-#include "sm90/fused_moe/shared_memory.cuh"
+#include "sm90/fused_moe/epilogue.cuh"
 
 namespace fp8blk::sm90::fused_moe {
 
-__device__ __forceinline__ void meet_math_warps() {
-  asm volatile("bar.sync 1, %0;" ::"n"(32 * kMathWarps) : "memory");
-}
+// The scales of a thread's two rows of each half.
+using WeightScales = float[2][2];
+
+// Plain blocks' scales come with the stage.
+struct StagedScales {
+  static constexpr int kParts = 1;
+
+  __device__ __forceinline__ StagedScales(const Phase&, const Item&, int) {}
+
+  // Returns bits that depend on what it read from the stage.
+  __device__ __forceinline__ uint32_t next(const StageScales& staged, WeightScales& scales) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) scales[half][0] = scales[half][1] = staged.weights[half];
+    return __float_as_uint(scales[0][0]) | __float_as_uint(scales[1][0]);
+  }
+
+  template <int kValues>
+  __device__ __forceinline__ void finish(float (&)[2][kValues]) const {}
+};
+
+// Any others come from global memory, some promotions ahead of their use.
+template <int kPromotions>
+class RowScales {
+ public:
+  static constexpr int kParts = kPromotions;
+
+  __device__ __forceinline__ RowScales(const Phase& phase, const Item& item, int warp)
+      : phase_(phase), row_(scales_of_lane(phase, item, warp)) {
+    load_ahead(0);
+  }
+
+  __device__ __forceinline__ uint32_t next(const StageScales&, WeightScales& scales) {
+    if (step_ % kAhead == 0) {
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) ready_[i] = coming_[i];
+      load_ahead(step_ + kAhead);
+    } else {
+#pragma unroll
+      for (int i = 1; i < kAhead; ++i) ready_[i - 1] = ready_[i];
+    }
+    ++step_;
+    share(kParts == 1 && phase_.scales_columns ? 1 : own(), scales);
+    return 0;
+  }
+
+  // A row's only scale multiplies its finished sums.
+  template <int kValues>
+  __device__ __forceinline__ void finish(float (&sum)[2][kValues]) const {
+    if (kParts > 1 || !phase_.scales_columns) return;
+    WeightScales scales;
+    share(own(), scales);
+#pragma unroll
+    for (int i = 0; i < 2 * kValues; ++i)
+      sum[i / kValues][i % kValues] =
+          __fmul_rn(sum[i / kValues][i % kValues], scales[i / kValues][i / 2 % 2]);
+  }
+
+ private:
+  static constexpr int kAhead = kParts == 1 ? 2 : 4;
+
+  __device__ __forceinline__ float own() const {
+    return bits_to_float(ready_[0], phase_.weight_scales.element);
+  }
+
+  static __device__ __forceinline__ void share(float own, WeightScales& scales) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scales[i / 2][i % 2] = __shfl_sync(~0u, own, 8 * i + lane_index() / 4);
+  }
+
+  __device__ __forceinline__ void load_ahead(int first) {
+    const View& view = phase_.weight_scales;
+    with_bits_type(view.element, [&]<class Bits>(Bits) {
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const int group = phase_.by_block_k.divide(min((first + i) * (kBlockK / kParts), phase_.k - 1));
+        coming_[i] = *reinterpret_cast<const Bits*>(row_ + view.scale_offset(group));
+      }
+    });
+  }
+
+  const Phase& phase_;
+  const char* row_;
+  unsigned step_ = 0;
+  uint32_t ready_[kAhead], coming_[kAhead];
+};
 
 // Weights fill wgmma's 64-row side, and a warpgroup takes a slab of each half. Leaves the rounded tile in
 // shared memory, a row for each token.
-template <int kTokens>
-__device__ __forceinline__ void multiply_and_stage(const Arguments& args, int blocks, int warp,
-                                                   Cursor& stage) {
+template <int kTokens, class Scales>
+__device__ __forceinline__ void multiply_and_stage(const Arguments& args, const Phase& phase,
+                                                   const Item& item, int warp, Cursor& stage) {
   constexpr int kValues = kTokens / 2, kUnit = 16;  // wgmma's addresses count these bytes
+  constexpr int kParts = Scales::kParts, kPartUnits = kBlockK / kParts / kUnit;
   Header& shared = header();
   const int lane = lane_index();
   const uint32_t first_codes = (cute::cast_smem_ptr_to_uint(stage_codes(args, 0)) & 0x3FFFF) / kUnit;
+  Scales source(phase, item, warp);
   float sum[2][kValues] = {}, partial[2][kValues];
 #pragma unroll 1
-  for (int block = 0; block < blocks; ++block, stage.advance(kStages)) {
-    const uint32_t codes = first_codes + stage.index * (args.stage_bytes / kUnit);
+  for (unsigned step = 0; step < phase.blocks * kParts; ++step) {
+    const unsigned part = step % kParts;
+    const uint32_t codes = first_codes + stage.index * (args.stage_bytes / kUnit) + part * kPartUnits;
     const uint32_t slab = codes + warp / 4 * (kSlabRows * kBlockK / kUnit),
                    tokens = codes + 2 * kHalfBytes / kUnit;
-    stage.wait_full(shared.stage_full);
-    cutlass::arch::fence_view_async_shared();  // cp.async wrote the tokens
+    if (part == 0) {
+      stage.wait_full(shared.stage_full);
+      cutlass::arch::fence_view_async_shared();  // cp.async wrote the tokens
+    }
+    const StageScales& scales = shared.scales[stage.index];
+    WeightScales weight_scales;
     pin(partial[0]), pin(partial[1]);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int i = 0; i < 2 * kBlockK / 32; ++i) {
+    for (int i = 0; i < kPartUnits; ++i) {
       const int half = i % 2, along_k = i / 2 * 32 / kUnit;
       wgmma<kTokens>(partial[half], slab + half * kHalfBytes / kUnit + along_k, tokens + along_k,
                      along_k > 0);
     }
     cute::warpgroup_commit_batch();
 
-    const StageScales& scales = shared.scales[stage.index];
-    const float weight_scales[] = {scales.weights[0], scales.weights[1]};
+    uint32_t loaded = source.next(scales, weight_scales);
     float2 token_scales[kTokens / 8];
-    uint32_t loaded = __float_as_uint(weight_scales[0]) | __float_as_uint(weight_scales[1]);
 #pragma unroll
     for (int f = 0; f < kTokens / 8; ++f) {
-      token_scales[f] = reinterpret_cast<const float2*>(scales.tokens)[4 * f + lane % 4];
+      token_scales[f] = reinterpret_cast<const float2*>(scales.tokens[part])[4 * f + lane % 4];
       loaded |= __float_as_uint(token_scales[f].x) | __float_as_uint(token_scales[f].y);
     }
     cute::warpgroup_wait<0>();
     pin(partial[0]), pin(partial[1]);
-    warp_arrive_after(loaded, shared.stage_free[stage.index]);
+    if (part == kParts - 1) warp_arrive_after(loaded, shared.stage_free[stage.index]), stage.advance(kStages);
 #pragma unroll
     for (int i = 0; i < 2 * kValues; ++i) {
       const int half = i / kValues, value = i % kValues;
       const float2 pair = token_scales[value / 4];
-      sum[half][value] = __fmaf_rn(__fmul_rn(weight_scales[half], value % 2 ? pair.y : pair.x),
+      sum[half][value] = __fmaf_rn(__fmul_rn(weight_scales[half][value / 2 % 2], value % 2 ? pair.y : pair.x),
                                    partial[half][value], sum[half][value]);
     }
   }
+  source.finish(sum);
 
   char* to = staged_tile(args) + lane % 8 * kStagedPitch +
              2 * (lane / 16 * kHalfRows + warp * 16 + lane / 8 % 2 * 8);
@@ -74,83 +160,25 @@ __device__ __forceinline__ void multiply_and_stage(const Arguments& args, int bl
   meet_math_warps();
 }
 
-// A staged row of gate and up makes one group of the second product's tokens.
-template <Element kElement>
-__device__ __forceinline__ void store_activations(const Arguments& args, const Item& item, int warp) {
-  constexpr int kLanes = kBlockK / kStrip, kRowsInWarp = 32 / kLanes;
-  const Phase& down = args.phases[kDown];
-  const int strip = lane_index() % kLanes;
-  int stored = 0;
-#pragma unroll 1
-  for (int top = warp * kRowsInWarp; top < item.rows; top += kMathWarps * kRowsInWarp) {
-    const int row = top + lane_index() / kLanes;
-    const unsigned slot = item.slots[min(row, item.rows - 1)];
-    const char* from = staged_tile(args) + row * kStagedPitch + 2 * strip * kStrip;
-    RawStrip<kElement> raw;
-    Strip gate, up;
-    raw.load_aligned(from), raw.to_floats(gate);
-    raw.load_aligned(from + 2 * kHalfRows), raw.to_floats(up);
-    if (const View& weights = args.routing_weights; weights.data != nullptr) {
-      const float factor = load_float(weights.at(0, slot / args.top_k, slot % args.top_k), weights.element);
-#pragma unroll
-      for (int i = 0; i < kStrip; ++i) gate[i] *= factor, up[i] *= factor;
-    }
-    if (args.activation == Activation::kSilu) {
-#pragma unroll
-      for (int i = 0; i < kStrip; ++i) gate[i] = activate<Activation::kSilu>(gate[i]) * up[i];
-    } else {
-#pragma unroll
-      for (int i = 0; i < kStrip; ++i) gate[i] = activate<Activation::kGelu>(gate[i]) * up[i];
-    }
-    const QuantizedStrip quantized =
-        quantize_strip</*kTinyScales=*/false>(gate, kLanes, kDefaultEps, ScaleFormat::kFloat32);
-    if (row < item.rows) {
-      reinterpret_cast<uint4*>(down.codes.row(0, slot))[item.tile * kLanes + strip] = quantized.codes;
-      if (strip == 0) reinterpret_cast<float*>(down.scales.row(0, slot))[item.tile] = quantized.scale;
-    }
-    stored += min(item.rows - top, kRowsInWarp);
-  }
-  __syncwarp();
-  if (stored > 0 && lane_index() == 0) {
-    asm volatile(
-        "red.release.gpu.global.add.s32 [%0], %1;" ::"l"(&args.agenda->slot_group(item.slot_group).activated),
-        "r"(stored)
-        : "memory");
-  }
-}
-
-__device__ __forceinline__ void store_products(const Arguments& args, const Item& item, int warp) {
-  const int column = item.tile * 2 * kHalfRows + 8 * lane_index();
-  if (column >= args.phases[kDown].n) return;
-#pragma unroll 2
-  for (int row = warp; row < item.rows; row += kMathWarps) {
-    *reinterpret_cast<uint4*>(args.products.row(0, item.slots[row]) + 2 * column) =
-        reinterpret_cast<const uint4*>(staged_tile(args) + row * kStagedPitch)[lane_index()];
-  }
-}
-
+template <class Scales>
 __device__ __forceinline__ void compute_items(const Arguments& args, int warp) {
+  constexpr bool kPlainBlocks = std::is_same_v<Scales, StagedScales>;
   Cursor stage;
   for_each_item([&](const Item& item) {
     // The shuffles show the compiler that the branches around wgmma are uniform.
-    const int rows = __shfl_sync(~0u, item.rows, 0), phase = __shfl_sync(~0u, item.phase, 0);
-    const int blocks = args.phases[phase].blocks;
-    if (rows <= 8) {
-      multiply_and_stage<8>(args, blocks, warp, stage);
+    const int rows = __shfl_sync(~0u, item.rows, 0), phase_index = __shfl_sync(~0u, item.phase, 0);
+    const Phase& phase = args.phases[phase_index];
+    if (kPlainBlocks && rows <= 8) {
+      if constexpr (kPlainBlocks) multiply_and_stage<8, Scales>(args, phase, item, warp, stage);
     } else if (rows <= 16) {
-      multiply_and_stage<16>(args, blocks, warp, stage);
+      multiply_and_stage<16, Scales>(args, phase, item, warp, stage);
     } else if (rows <= 32) {
-      multiply_and_stage<32>(args, blocks, warp, stage);
+      multiply_and_stage<32, Scales>(args, phase, item, warp, stage);
     } else {
-      multiply_and_stage<kMaxGroupSlots>(args, blocks, warp, stage);
+      multiply_and_stage<kMaxGroupSlots, Scales>(args, phase, item, warp, stage);
     }
-    if (phase == kDown) {
-      store_products(args, item, warp);
-    } else if (args.products.element == Element::kBFloat16) {
-      store_activations<Element::kBFloat16>(args, item, warp);
-    } else {
-      store_activations<Element::kFloat16>(args, item, warp);
-    }
+    if (phase_index == kDown) return store_products(args, item, warp);
+    store_activations<Scales::kParts, kPlainBlocks>(args, item, warp);
   });
 }
 

@@ -5,7 +5,8 @@
 
 namespace fp8blk::sm90::fused_moe {
 
-// Writes the agenda, slots.rows and the first product's quantized tokens.
+// Writes the first product's quantized tokens, and the agenda and slots.rows. With a router it writes the
+// logits instead, and only clears the agenda.
 void launch_prepare(const Params& params, cudaStream_t stream);
 
 }  // namespace fp8blk::sm90::fused_moe

@@ -12,13 +12,15 @@ constexpr int kItemSlots = 4, kStages = 4;
 constexpr int kHalfRows = 128, kHalfBytes = kHalfRows * kBlockK;
 constexpr int kStagedPitch = 2 * 2 * kHalfRows + 16;  // the padding keeps stmatrix's rows in different banks
 
-// One of the two products. The halves of the first's tiles are gate and up, and of the second's, neighbours.
+// One of the two products. The halves of the first's tiles are gate and up if it has both, and otherwise
+// neighbours.
 struct Phase {
   CUtensorMap weights;
   View weight_scales, codes, scales;
-  int n, blocks, tiles;
+  int n, k, blocks, tiles;
   int tile_step, half_step;  // in weight rows
-  Divisor by_tiles, by_block_n, slots_in_row;
+  Divisor by_tiles, by_block_n, by_block_k, slots_in_row;
+  bool scales_columns;  // as in GemmShape
 };
 
 enum PhaseIndex { kUp, kDown, kDone };
@@ -27,10 +29,10 @@ struct Arguments {
   Phase phases[2];
   Agenda* agenda;
   int stage_bytes;
-  View products;
-  View routing_weights;  // unless null, they multiply gate and up
-  int top_k;
-  Activation activation;
+  int group_lanes;  // strips in a group of activations, or in a K block of one
+  View products, unscaled;
+  Layer layer;
+  RouteParams route;  // unless it has no tokens, every CTA routes them
 };
 
 // One tile of one product for one slot group.
@@ -40,8 +42,14 @@ struct Item {
 };
 
 struct alignas(16) StageScales {
-  float tokens[kMaxGroupSlots];
+  float tokens[kMaxParts][kMaxGroupSlots];
   float weights[2];
+};
+
+// What a CTA that routes for itself has in the place of the agenda's slot groups.
+struct Choices {
+  uint32_t chosen[32];  // a bit for each id that some live slot has
+  int16_t ids[kMaxSelfRoutedSlots], experts[kMaxSelfRoutedSlots];  // -1 unless the slot is live
 };
 
 // After it come the stages, each two halves and then its tokens, and last the staged tile.
@@ -50,6 +58,8 @@ struct alignas(1024) Header {
   Barrier stage_full[kStages], stage_free[kStages];
   Item items[kItemSlots];
   StageScales scales[kStages];
+  Choices choices;
+  bool is_last;  // this CTA finished its slot group's first product
 };
 
 __device__ __forceinline__ Header& header() { return *reinterpret_cast<Header*>(shared_bytes); }
@@ -59,6 +69,17 @@ __device__ __forceinline__ char* stage_codes(const Arguments& args, int stage) {
 }
 
 __device__ __forceinline__ char* staged_tile(const Arguments& args) { return stage_codes(args, kStages); }
+
+// A math warp multiplies 16 weight rows of each half, and each of its lanes looks after the scales of one.
+__device__ __forceinline__ const char* scales_of_lane(const Phase& phase, const Item& item, int warp) {
+  const int row =
+      item.tile * phase.tile_step + lane_index() / 16 * phase.half_step + 16 * warp + lane_index() % 16;
+  return phase.weight_scales.row(item.expert, phase.by_block_n.divide(min(row, phase.n - 1)));
+}
+
+__device__ __forceinline__ void meet_math_warps() {
+  asm volatile("bar.sync 1, %0;" ::"n"(32 * kMathWarps) : "memory");
+}
 
 // Calls `f(item)` for each item that the claiming warp hands out. A whole warp calls.
 template <class F>

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -135,7 +136,7 @@ def rms_norm_quantize(
 
 
 def activate(
-    x: Tensor, activation: Activation, group_size: int | None, scale_format: str, **per_row: Tensor | None
+    x: Tensor, activation: Activation, group_size: int | None, scale_format: str, **per_row: Any
 ) -> tuple[Tensor, Tensor | None]:
     """The activation of a dense matrix's first rows: codes and scales, or values if no group_size."""
     launch = partial(_launch, x, activation=activation, **per_row)

@@ -1,0 +1,184 @@
+// The slots' products are made either by one kernel (sm90/fused_moe/) or by two grouped products, and are
+// then combined.
+#include "ops/experts.h"
+
+#include "ops/activation.h"
+#include "sm90/fused_moe/fused_moe.h"
+
+namespace fp8blk::ops {
+namespace {
+
+namespace fused = sm90::fused_moe;
+
+void run_router(Call& call, const Router* router) {
+  if (router == nullptr) return;
+  launch_router(router->product, call.stream());
+  launch_route(router->route, call.stream());
+}
+
+// Allocates a product's operand, and says how to quantize `x` into that operand.
+QuantizeParams prepare(Call& call, Product& product, const Runs& runs, const Layer& layer, const View& x,
+                       int64_t x_rows) {
+  GemmParams& params = product.params;
+  GemmShape& shape = params.shape;
+  const int slots = layer.slots.tokens * layer.slots.top_k;
+  const BlockShape blocks{1, x_rows, shape.k, 1, shape.block_k};
+  params.a = call.temporary(shape.m, shape.k, Element::kE4M3);
+  params.a_scales = call.temporary_scales(shape.m, blocks.groups());
+  params.rows = {reinterpret_cast<char*>(runs.list), 0, 0, sizeof(int), Element::kInt32};
+  params.rows_are_settled = true;
+  shape.listed_runs = least(shape.batches, slots);
+  product.expect(slots, ceil_div(slots, greatest(shape.batches, layer.slots.mapped_ids)));
+  return {blocks, x, params.a, params.a_scales, layer.scale_format, kDefaultEps, /*before_gemm=*/true};
+}
+
+// Five launches: sort, quantize, multiply, activate and quantize, multiply. With many rows the first product
+// also activates and quantizes.
+void run_grouped_products(Call& call, const Layer& layer, Product& up, Product& down, int alignment) {
+  const Slots& slots = layer.slots;
+  const int rows = up.params.shape.m;
+  int* list = temporary_array<int>(call, 3 * least(slots.experts, slots.tokens * slots.top_k) + 2);
+  Runs runs{list + 1, list, layer.weight_on_input ? temporary_array<float>(call, rows) : nullptr, nullptr,
+            alignment};
+  const QuantizeParams tokens = prepare(call, up, runs, layer, layer.x, slots.tokens);
+  const auto result_of = [&](const Product& product) {
+    return call.temporary(rows, product.params.shape.n, layer.x.element, /*dense=*/true);
+  };
+  const bool in_epilogue =
+      layer.activation.is_gated() && down.params.shape.block_k == kBlockK && up.take_swiglu(layer.x.element);
+  if (!in_epilogue && layer.up_bias.data != nullptr) runs.row_experts = temporary_array<int>(call, rows);
+  const View gate_and_up = in_epilogue ? View{} : result_of(up);
+  const QuantizeParams hidden = prepare(call, down, runs, layer, gate_and_up, rows);
+  up.params.out = in_epilogue ? hidden.codes : gate_and_up, down.params.out = result_of(down);
+  up.params.swiglu = {hidden.scales,      runs.row_weights, layer.x.element,
+                      layer.scale_format, layer.up_bias,    layer.activation};
+
+  launch_sort_slots(slots, runs, call.stream());
+  launch_quantize_to_slots(slots, tokens, call.stream());
+  up.run();
+  if (!in_epilogue) {
+    launch_swiglu_quantize({hidden,
+                            layer.activation,
+                            {},
+                            runs.used_rows,
+                            runs.row_weights,
+                            layer.up_bias,
+                            runs.row_experts,
+                            slots.experts},
+                           call.stream());
+  }
+  down.run();
+}
+
+bool suits_fused_experts(const Call& call, const Layer& layer, const GemmShape& up, const GemmShape& down) {
+  constexpr int kMostColumns = 1 << 16;  // offsets into the codes then fit 32 bits
+  const Slots& slots = layer.slots;
+  const int slot_count = slots.tokens * slots.top_k;
+  const auto suits = [](const GemmShape& shape) {
+    return shape.k % 16 == 0 && shape.k <= kMostColumns &&
+           (shape.block_k >= kBlockK || shape.block_k < shape.k);
+  };
+  return call.architecture() == 90 && bytes_of(layer.x.element) == 2 && layer.x.has_aligned_rows(2) &&
+         suits(up) && suits(down) && slot_count <= fused::kMaxSlots &&
+         slot_count <= 2 * fused::kMaxGroupSlots * greatest(slots.experts, slots.mapped_ids);
+}
+
+bool can_route_inside(const Layer& layer, const Router& router, const GemmShape& up, const GemmShape& down) {
+  const RouteParams& route = router.route;
+  return router.product.suits_tensor_cores() && fused::has_plain_blocks(up, down) && !layer.weight_on_input &&
+         route.tokens <= fused::kMaxSelfRoutedTokens &&
+         route.tokens * route.top_k <= fused::kMaxSelfRoutedSlots &&
+         route.experts <= fused::kMaxSelfRoutedExperts;
+}
+
+void run_fused_experts(Call& call, const Layer& layer, GemmParams& up, GemmParams& down, const Router* router,
+                       const Options& options) {
+  const Slots& slots = layer.slots;
+  const int slot_count = slots.tokens * slots.top_k;
+  const auto allocate_tokens = [&](GemmParams& params, int rows) {
+    const int blocks = params.shape.k_blocks(), scales = blocks * fused::parts_of(params.shape);
+    params.a = call.temporary(rows, blocks * kBlockK, Element::kE4M3);
+    params.a_scales = call.temporary(rows, round_up(scales, fused::kScaleRowMultiple), Element::kFloat32);
+  };
+  allocate_tokens(up, slots.tokens), allocate_tokens(down, slot_count);
+  down.out = call.temporary(slot_count, down.shape.n, layer.x.element);
+  const View unscaled = fused::has_whole_rows(down.shape)
+                            ? call.temporary(slot_count, down.a.row_stride, Element::kFloat32)
+                            : View{};
+  auto* agenda =
+      reinterpret_cast<fused::Agenda*>(call.temporary(1, fused::agenda_bytes(slots), Element::kE4M3).data);
+  const bool routes_inside = router != nullptr && can_route_inside(layer, *router, up.shape, down.shape);
+  if (!routes_inside) run_router(call, router);
+  fused::launch_experts(
+      {layer, up, down, unscaled, agenda, routes_inside ? router : nullptr, call.sms(options)},
+      call.stream());
+}
+
+}  // namespace
+
+void ExpertArguments::check() const {
+  require(x.dtype().is_float() && x.dim() == 2 && w13.dim() == 3);
+  require_weight(w13, w13_scales, x, block);
+  require(w13.size(1) % activation.inputs() == 0 && w2.dtype().is(Element::kE4M3));
+  require_shape(w2, std::array{w13.size(0), w13.size(2), w13.size(1) / activation.inputs()});
+  require_weight_scales(w2_scales, w2, block);
+  for (const auto& [bias, w] : {std::tie(w13_bias, w13), std::tie(w2_bias, w2)}) {
+    require(!bias || bias->dim() == 2);
+    require_bias(bias, w);
+  }
+  require(!expert_map || (expert_map->dtype().is(Element::kInt32) && expert_map->dim() == 1));
+}
+
+void ExpertArguments::require_kernels(int64_t top_k) const {
+  dimension(x.size(0) * top_k, "T * top_k");
+  require_activation_group(block.columns, "block_size[1]");
+  if (w13.size(0) > kMaxExperts) {
+    throw Unsupported("w13 has " + std::to_string(w13.size(0)) + " experts, expected at most " +
+                      std::to_string(kMaxExperts) +
+                      " on CUDA; call moe on slices of the experts and add the results");
+  }
+}
+
+void run_experts(Call& call, const ExpertArguments& experts, const Choices& choices, Tensor& out,
+                 bool combine) {
+  const Tensor &x = experts.x, &w13 = experts.w13;
+  const int slot_count = x.size(0) * choices.top_k;
+  const int most_runs = least<int64_t>(w13.size(0), slot_count);
+  // TMA can load the scales of rows that start at a multiple of 4, which is worth the gaps for long runs.
+  const int alignment = slot_count >= 16 * int64_t{most_runs} && slot_count < 1 << 29 ? 4 : 1;
+  const int rows = round_up(slot_count + most_runs * (alignment - 1), alignment);
+  Product up(call, Routing::kGrouped, rows, w13, experts.w13_scales, experts.block, experts.options);
+  Product down(call, Routing::kGrouped, rows, experts.w2, experts.w2_scales, experts.block, experts.options);
+  if (out.numel() == 0) return;
+  const int mapped_ids =
+      experts.expert_map ? dimension(experts.expert_map->size(0), "the length of expert_map") : 0;
+  if (most_runs == 0 || (experts.expert_map && mapped_ids == 0)) return out.zero();
+  if (w13.numel() == 0) {
+    if (experts.w2_bias) throw Unsupported("w2_bias is given for experts with no width; use backend='auto'");
+    return out.zero();
+  }
+
+  const cudaStream_t stream = call.stream();
+  const Layer layer{
+      {int(x.size(0)), int(choices.top_k), int(w13.size(0)), choices.ids, choices.weights,
+       temporary_array<int>(call, slot_count), call.view(experts.expert_map), mapped_ids},
+      call.view(x),
+      experts.activation,
+      call.view(experts.w13_bias),
+      call.view(experts.w2_bias),
+      experts.scale_format == ScaleFormat::kFloat32 ? ScaleFormat::kFloat32 : ScaleFormat::kPowerOfTwo,
+      experts.weight_on_input};
+  if (suits_fused_experts(call, layer, up.params.shape, down.params.shape)) {
+    run_fused_experts(call, layer, up.params, down.params, choices.router, experts.options);
+  } else {
+    run_router(call, choices.router);
+    run_grouped_products(call, layer, up, down, alignment);
+  }
+  launch_combine_slots(
+      layer.slots,
+      {down.params.out, *out.view(2), down.params.shape.n, float(experts.routed_scaling_factor),
+       !layer.weight_on_input, combine, layer.down_bias},
+      stream);
+}
+
+}  // namespace fp8blk::ops

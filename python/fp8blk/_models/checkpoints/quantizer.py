@@ -72,6 +72,8 @@ def make_savable(model: Any, origin: Origin | None = None) -> None:
     former = getattr(model, "hf_quantizer", None)
     if origin is None and isinstance(former, _Quantizer):
         origin = former.origin
+    elif origin is None and model.config.model_type != type(model.config).model_type:
+        origin = Origin(set())  # The config is saved with its class's type, whose names are the model's own.
     elif origin is None:
         used = getattr(model, "_weight_conversions", None)
         origin = Origin(identities(used) if used else None)

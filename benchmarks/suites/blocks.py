@@ -1,8 +1,8 @@
 """`linear` and `moe` in other block sizes, against our own in 128 x 128 on the same codes.
 
 Weights with power-of-two scales go through `prepare_weight` first, unless the recipe's name says "raw".
-"1x128" is what it makes of a weight with tiny rows. A shape of `moe` is experts x top-k x hidden x
-intermediate.
+"tiny rows" is MXFP8 with rows that must keep scales of their own. A shape of `moe` is experts x top-k x
+hidden x intermediate.
 """
 
 import math
@@ -38,12 +38,14 @@ class Recipe:
     block_size: BlockSize
     powers_of_two: bool = False
     prepared: bool = False
+    tiny_rows: bool = False
 
 
 RECIPES = {
     BASELINE: Recipe((128, 128)),
     "MXFP8": Recipe((1, 32), powers_of_two=True, prepared=True),
     "32x32": Recipe((32, 32), powers_of_two=True, prepared=True),
+    "tiny rows": Recipe((1, 32), powers_of_two=True, prepared=True, tiny_rows=True),
     "MXFP8 raw": Recipe((1, 32), powers_of_two=True),
     "32x32 fp32": Recipe((32, 32)),
     "128x64": Recipe((128, 64)),
@@ -93,6 +95,8 @@ def _stack(recipe: Recipe, count: int, n: int, k: int) -> tuple[_Stack, _Stack]:
         for side, size in zip(recipe.block_size, (n, k), strict=True)
     )
     scales = (torch.rand((count, *blocks), device=codes.device) + 0.5) * 4 / (FP8_MAX * math.sqrt(k))
+    if recipe.tiny_rows:
+        scales[:, ::1000] *= 2.0**-20
     given = _Stack(
         codes, (scales.view(torch.int32) >> 23).byte() if recipe.powers_of_two else scales, recipe.block_size
     )

@@ -50,6 +50,18 @@ class _Band(NamedTuple):
     worst_row_change: Tensor
 
 
+def _is_for_whole_rows(to: Sequence[int]) -> bool:
+    """A single row's blocks all share one scale, which the kernels apply once, to the finished sums."""
+    return to[0] == 1
+
+
+def empty_scales(q: Tensor, to: Sequence[int]) -> Tensor:
+    """For `shift` to fill. A stride of 0 along K is how the kernels see that a row has one scale."""
+    shape = _scales.weight_shape(q.shape, to, packed=False)
+    stored = (*shape[:-1], 1) if _is_for_whole_rows(to) else shape
+    return q.new_empty(stored, dtype=torch.float32).expand(shape)
+
+
 def _bands(matrix: Tensor, to: Sequence[int]) -> Iterator[slice]:
     return spans(len(matrix), max(rows_per_piece(matrix) // to[0], 1) * to[0])
 
@@ -70,14 +82,15 @@ def _finite_magnitudes(values: Tensor) -> Tensor:
 
 def _shared_scales(codes: Tensor, old: Tensor, to: Sequence[int]) -> Tensor:
     """For each new block its largest old scale, halved as often as the block's values allow."""
-    block = to[0], _WIDTH // codes.shape[2]
+    block = to[0], old.shape[1] if _is_for_whole_rows(to) else _WIDTH // codes.shape[2]
     amax = _block_maxima(_finite_magnitudes(codes).amax(2) * _finite_magnitudes(old), *block)
     largest = _block_maxima(_finite_magnitudes(old), *block)
     # The least power of two >= `used`. frexp is exact, where log2 and exp2 need not be.
     used = amax / (largest * _LARGEST_CODE)
     mantissas = used.frexp().mantissa
     scales = largest * torch.where(mantissas == 0.5, used, used / mantissas)
-    return torch.where(amax > 0, scales, 1).float().clamp_(min=_scales.SMALLEST_SCALE)
+    scales = torch.where(amax > 0, scales, 1).float().clamp_(min=_scales.SMALLEST_SCALE)
+    return scales.expand(-1, _scales.block_count(codes[0].numel(), _WIDTH))
 
 
 def _factors(old: Tensor, shared: Tensor, bk: int) -> Tensor:
@@ -130,8 +143,8 @@ def _faster_block_sizes(q: Tensor, block_size: Sequence[int]) -> list[tuple[int,
         return []
     if (bn, bk) == (1, 32) and architecture(q.device) == "sm100":
         return []  # Blackwell's tensor cores take MXFP8 as it is
-    if bk == _WIDTH:
-        return [(_WIDTH, _WIDTH)] if 0 < bn < min(_WIDTH, q.shape[-2]) else []
+    if bk == _WIDTH and not 0 < bn < min(_WIDTH, q.shape[-2]):
+        return []
     return [(_WIDTH, _WIDTH), (1, _WIDTH)]  # the second is for rows far smaller than their neighbours
 
 
@@ -139,6 +152,8 @@ def choose_block_size(
     weights: Sequence[tuple[Tensor, Tensor]], block_size: Sequence[int]
 ) -> tuple[int, int] | None:
     """The fastest block size that all these codes and scales can be shifted to, or None to leave them."""
+    if all(scales.stride(-1) == 0 for _, scales in weights) and tuple(block_size) == (1, _WIDTH):
+        return None  # prepared already
     for to in _faster_block_sizes(weights[0][0], block_size):
         if all(
             _keeps_memory(q, scales, to) and keeps_bound(q, scales, block_size, to) for q, scales in weights
@@ -161,10 +176,8 @@ def shift(
         to: as from `choose_block_size`.
         out: the codes and scales to write. The codes may be `q` itself.
     """
-    new_q, new_scales = out or (
-        q.new_empty(q.shape),
-        q.new_empty(_scales.weight_shape(q.shape, to, packed=False), dtype=torch.float32),
-    )
+    new_q, new_scales = out or (q.new_empty(q.shape), empty_scales(q, to))
+    columns_stored = slice(1 if new_scales.stride(-1) == 0 else None)
     n, k = q.shape[-2:]
     places, old_codes, worst = [], [], []
     for index, (old, old_scales, codes, shared) in enumerate(matrices(q, scales, new_q, new_scales)):
@@ -175,7 +188,9 @@ def shift(
             old_codes.append(old.view(torch.uint8)[rows, columns])
             worst.append(band.worst_row_change)
             codes[band.rows] = band.codes
-            shared[band.rows.start // to[0] :][: len(band.scales)] = band.scales
+            shared[band.rows.start // to[0] :][: len(band.scales), columns_stored] = band.scales[
+                :, columns_stored
+            ]
     changes = Changes(torch.cat(places), torch.cat(old_codes))
     return Shifted(new_q, new_scales, changes, float(torch.stack(worst).max()))
 

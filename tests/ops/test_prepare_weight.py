@@ -78,6 +78,19 @@ def test_a_tiny_row_keeps_scales_of_its_own(device):
     assert len(assert_unshifts(codes, scales, MXFP8, (128, 128)).changes.places) > 200
 
 
+@pytest.mark.parametrize("m", [3, 40, 129, 700])
+def test_one_scale_a_row_leaves_activations_in_groups(device, m):
+    values = torch.randn(520, 1056, device=device) * (torch.randn(520, 1, device=device) * 5).exp()
+    q, scales, block_size = prepared = fp8blk.prepare_weight(*quantized(values, MXFP8)[:2], MXFP8)
+    assert block_size == (1, 128) and scales.stride() == (1, 0)
+    assert fp8blk.prepare_weight(*prepared)[0] is q
+    x, bias = torch.randn(m, 1056, device=device).bfloat16(), torch.randn(520, device=device)
+    a = oracle.values(*oracle.quantize(x, (1, 128)), (1, 128))
+    out = fp8blk.linear(x, q, scales, bias, block_size=block_size)
+    expected, terms = a @ oracle.values(*prepared).T + bias, a.abs() @ oracle.values(*prepared).abs().T
+    assert ((out - expected).abs() <= 1e-3 * terms + expected.abs() / 200).all()
+
+
 def test_a_zero_blocks_scale_costs_its_neighbours_nothing(device):
     w = quantized(torch.randn(128, 128, device=device), MXFP8)
     oracle.bits(w.codes)[3, :32], w.scales[3, 0], w.values[3, :32] = 0, 254, 0

@@ -32,7 +32,9 @@ def verdict_of(model_type, size):
     if outcome.refusal:
         return "refused", outcome.refusal
     details = f"{outcome.share:.0%} FP8, error {outcome.error:.2f}{', with an image' * outcome.ran_images}"
-    return f"right, transformers {outcome.their_loader}", details
+    if outcome.their_refusal:
+        return "right, transformers refuses", f"{details}; {outcome.their_refusal}"
+    return "right, transformers agrees", details
 
 
 def main():

@@ -18,7 +18,7 @@ ADAPTERS = {
         "llama",
         LoraConfig(target_modules=["v_proj", "down_proj"], init_lora_weights=False, use_dora=True),
     ),
-    "ia3": ("llama", IA3Config(target_modules=["up_proj", "down_proj"], init_ia3_weights=False)),
+    "ia3": ("llama", IA3Config(target_modules=["v_proj", "down_proj"], init_ia3_weights=False)),
     "experts": (
         "moe",
         LoraConfig(target_modules=["v_proj"], target_parameters=EXPERTS, init_lora_weights=False),
@@ -26,21 +26,26 @@ ADAPTERS = {
 }
 
 
+def unquantized(kind):
+    """Rounding changes no routing in it, and unmerging rounds no bias."""
+    return make_model(kind, num_experts_per_tok=4, attention_bias=False)
+
+
 def loaded(kind, folder, device="cpu"):
-    make_model(kind, num_experts_per_tok=4).save_pretrained(folder / "base")
+    unquantized(kind).save_pretrained(folder / "base")
     return fp8blk.from_pretrained(folder / "base", device=device)
 
 
 def codes_of(model):
     layers = fp8_layers(model).values()
     tensors = {f"{i}.{name}": t for i, layer in enumerate(layers) for name, t in layer.state_dict().items()}
-    return {name: tensor.clone() for name, tensor in tensors.items() if not name.endswith("bias")}
+    return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_an_adapter_from_bf16_loads_merges_and_unmerges(device, adapter, tmp_path):
     kind, config = ADAPTERS[adapter]
-    reference = get_peft_model(make_model(kind, num_experts_per_tok=4), copy.deepcopy(config))
+    reference = get_peft_model(unquantized(kind), copy.deepcopy(config))
     reference.save_pretrained(tmp_path / "adapter")
     expected, base = logits(reference), loaded(kind, tmp_path, device)
     codes, plain = codes_of(base), logits(base)
@@ -64,7 +69,7 @@ def test_an_adapter_from_bf16_loads_merges_and_unmerges(device, adapter, tmp_pat
 
 
 def test_transformers_load_adapter(tmp_path):
-    reference = get_peft_model(make_model("llama"), copy.deepcopy(ADAPTERS["lora"][1]))
+    reference = get_peft_model(unquantized("llama"), copy.deepcopy(ADAPTERS["lora"][1]))
     reference.save_pretrained(tmp_path / "adapter")
     model = loaded("llama", tmp_path)
     model.load_adapter(tmp_path / "adapter")

@@ -136,6 +136,7 @@ def test_transformers_fp8_layers_are_taken_over_without_requantizing(kind):
     pointers = {name: tensor.data_ptr() for name, tensor in ours.state_dict().items()}
     assert {name: tensor.data_ptr() for name, tensor in theirs.state_dict().items()} == pointers
     assert_same_bits(logits(theirs), logits(ours))
+    assert_same_bits(logits(theirs.dequantize()), logits(ours.dequantize()))
 
 
 def test_a_static_per_tensor_fp8_linear_is_taken_over():
@@ -262,6 +263,15 @@ def test_a_parent_that_reads_a_weight_never_gets_codes(takes_all):
     assert left == {"written"} | (set() if takes_all else readers)
     assert distance(copy.deepcopy(model)(x), expected) < 0.05
     assert model.state_dict()["rare.weight"].dtype == torch.float8_e4m3fn
+
+
+def test_a_weight_that_is_read_by_its_name_or_as_a_parameter_stays():
+    class Indirect(nn.ModuleDict):
+        def forward(self, x):
+            return self.called(x) @ self.get_parameter("named.weight") @ next(self.listed.parameters())
+
+    model = Indirect({name: nn.Linear(8, 8) for name in ("called", "named", "listed")})
+    assert list(fp8_layers(fp8blk.convert(model))) == ["called"]
 
 
 class Spelled(nn.Linear):

@@ -92,6 +92,19 @@ def test_a_prepared_layer_gives_and_takes_the_checkpoints_bytes(device, kind, re
     assert_same_tensors(layer.cpu().state_dict(), second.state_dict())
 
 
+def test_a_layer_that_is_prepared_by_rows_is_reloaded_and_copied(device, prepares_anywhere):
+    originals = [nn.Linear(256, 384, bias=False, device=device) for _ in range(2)]
+    for original in originals:
+        original.weight.data[::2] *= 1e-5
+    layer, other = (Linear.from_float(original, **MXFP8) for original in originals)
+    assert layer._shifted_block == (1, 128)
+    x = torch.randn(5, 256, device=device)
+    for own in (copy.deepcopy(layer), layer.half()):
+        own.load_state_dict(other.state_dict())
+        assert_same_tensors(own.state_dict(), other.state_dict())
+        assert distance(own(x), other(x)) < 1e-5
+
+
 def unshiftable_state():
     state = snapshot(mxfp8_layer("linear", "cpu")[0])
     return state | {"weight_scale_inv": torch.rand(384, 8) + 1}
@@ -162,10 +175,14 @@ def test_a_captured_graph_sees_new_weights(recipe):
         layer.load_state_dict({"input_scale": torch.tensor(1.0)}, strict=False)
 
 
+@pytest.mark.parametrize("is_loaded", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "moe"])
-def test_dequantize_gives_the_original_modules_back(kind, tmp_path):
+def test_dequantize_gives_the_original_modules_back(kind, is_loaded, tmp_path):
     original = make_model(kind)
     model = fp8blk.convert(copy.deepcopy(original))
+    if is_loaded:
+        model.save_pretrained(tmp_path / "fp8")
+        model = fp8blk.from_pretrained(tmp_path / "fp8")
     expected = logits(model)
     assert model.dequantize() is model
     assert not fp8_layers(model)

@@ -28,13 +28,13 @@ class CannotBuild(Exception):
 
 
 class Outcome(NamedTuple):
-    """`refusal` is fp8blk's, and `their_loader` "agrees" or "refuses"."""
+    """`refusal` is fp8blk's, and `their_refusal` that of transformers' loader."""
 
     refusal: str | None = None
     share: float = 0.0
     error: float = 0.0
     ran_images: bool = False
-    their_loader: str | None = None
+    their_refusal: str | None = None
 
 
 def _images(model):
@@ -90,6 +90,10 @@ def _results(model, calls):
     return [call(model) for call in calls]
 
 
+def _in_short(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
 def _error(results, expected):
     return max(distance(*pair) for pair in zip(results, expected, strict=True))
 
@@ -125,7 +129,8 @@ def _assert_same_model(way, other, model, calls, expected):
     unlike = sorted(fp8_layers(other).keys() ^ fp8_layers(model).keys())
     assert not unlike, f"{way} chooses other layers: {unlike}"
     difference = _error(_results(other, calls), expected)
-    assert difference == 0, f"{way} differs from convert by {difference:.2g}"
+    # Far below one code's step. An fp32 convolution rounds by the alignment of its weight in memory.
+    assert difference < 1e-6, f"{way} differs from convert by {difference:.2g}"
 
 
 @torch.no_grad()
@@ -142,7 +147,7 @@ def check(model_type, size, folder):
         assert all(result.isfinite().all() and result.any() for result in exact), "its logits are not finite"
         assert _error(_results(load(), calls), exact) == 0, "its logits change from one load to the next"
     except Exception as error:
-        raise CannotBuild(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}") from error
+        raise CannotBuild(_in_short(error)) from error
 
     largest_error = _MARGIN * _error(_results(_with_noise(load()), calls), exact)
     model = fp8blk.convert(load())
@@ -165,14 +170,13 @@ def check(model_type, size, folder):
     _assert_same_model("update_weights", updated, model, calls, converted)
     assert _error(_results(model.dequantize(), calls), exact) < largest_error, "dequantize is off"
 
-    verdicts = set()
+    their_refusal = None
     for way in ("command", "saved"):
         try:
             theirs = _results(type(built).from_pretrained(folder / way), calls)
-        except Exception:
-            verdicts.add("refuses")
+        except Exception as refusal:
+            their_refusal = _in_short(refusal)
             continue
         difference = _error(theirs, exact)
         assert difference < largest_error, f"transformers misreads {way} by {difference:.2f}"
-        verdicts.add("agrees")
-    return Outcome(None, share, error, calls != [_logits], max(verdicts))
+    return Outcome(None, share, error, calls != [_logits], their_refusal)

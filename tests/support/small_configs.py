@@ -25,25 +25,30 @@ _LAYERS, _EXPERTS, _VOCABULARY, _HEAD, _MOST_VALUES = 2, 4, 256, 64, 30e6
 _LAYER_COUNT = (
     r"(\w+_)?(num_|n_)(\w+_)?(layers?|blocks)|(encoder_|decoder_)?layers|depth|num_layers_per_stack"
 )
-_SET_IF_NONE = r".*experts.*|num_key_value_heads|head_dim|moe_intermediate_size|index_\w+"
+_SET_IF_NONE = r".*experts.*|num_key_value_heads|head_dim|moe_intermediate_size|index(er)?_\w+"
 _HAS_MROPE = r"(?!.*vision).*(vl|ocr|glm4v|glm_image|qwen3_5|qwen4|omni|cosmos).*"
 
 # What a default config lacks, or the rules below get wrong. Keys are the model types of configs.
 _OWN = {
+    "blip-2": {"image_token_index": 200},
     "chameleon": {"vocabulary_map": {"<image>": 200}},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
     "dbrx": {"attn_config": {"kv_n_heads": 1, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
     "diffllama": {"num_attention_heads": 2, "num_key_value_heads": 2},
-    "dory": {"num_hidden_layers": 3 * _LAYERS},
+    "dory": {"num_hidden_layers": 3 * _LAYERS, "layer_types": ["full_attention", "mlp"] * 3},
     "dots1": {"n_shared_experts": 1},
     "emu3": {"vocabulary_map": {"<|extra_200|>": 200, "<image>": 201}},
+    "florence_vision": {"depths": [1] * 4, "embed_dim": [32, 64, 128, 256]},
     "kolibri1_1": {"index_layers": None, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mimo_v2_flash": {"num_key_value_heads": 1, "num_attention_heads": 2},
     "mistral4": {"head_dim": _HEAD},
-    "qwen4_exp_text": dict.fromkeys(("index_n_heads", "index_kv_heads"), 1) | {"index_head_dim": _HEAD},
+    "qwen4_exp_text": {"indexer_budget": 64, "indexer_compress_ratio": 4, "indexer_kv_heads": 1},
     "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * _LAYERS},
-    "step3p7_text": {"sliding_window": 64},
+    "step3p5": {"sliding_window": 64},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]},
     "zaya": {"num_experts_per_tok": 1},
@@ -56,13 +61,14 @@ def _rules(hidden, heads, inner, narrow):
         r"num_(kv_shared|nextn_predict|mtp)_layers|zero_expert_num": 0,
         r"n_groups?|topk_group|num_expert_group|first_k_dense_replace|num_dense_layers|mamba_n_?groups": 1,
         r"num_mem_blocks|index_kv_heads": 1,
+        r"base_channels": 32,
         _LAYER_COUNT: _LAYERS,
-        r"\w*vocab_size\w*": _VOCABULARY,
+        r"\w*vocab(_size\w*)?|codebook_size": _VOCABULARY,
         # Every token goes to every expert, or rounding would change the routing.
         r"(num_|n_|moe_num_)(local_|routed_)?experts|num_experts_per_tok(en)?": _EXPERTS,
         r"(moe_)?top_?k(_experts)?|moe_k": _EXPERTS,
         r"(moe|expert|(moe_)?shared(_expert)?)_(intermediate_size|ffn_hidden_size)": narrow,
-        r"(q|kv|o)_lora_rank": narrow,
+        r"(q|kv|o)_lora_rank|share_expert_dim|shared_experts_intermediate_size": narrow,
         r"\w*(intermediate_size|ffn_dim|ffn_hidden_size)(_mlp)?|(d_?|dim_)ff|[nd]_inner|mlp_dim": inner,
         r"qk_(nope|rope)_head_dim|rotary_dim": _HEAD // 2,
         r"\w*head_(dim|size)|d_kv|(mamba_)?d(im)?_head|kv_channels|mamba_headdim": _HEAD,
@@ -70,7 +76,7 @@ def _rules(hidden, heads, inner, narrow):
         r"\w*(num_|n_)(\w+_)?heads?|\w*attention_heads": heads,
         r"mamba_d_ssm": 2 * hidden,
         r"((out|output|text|vision|attention|projector|moe)_)?hidden_(size|dim)": hidden,
-        r"d_model|n_embd|lru_width": hidden,
+        r"d_model|n_embd|lru_width|hidden_size_global|encoder_hidden_size|adapter_in(_dim|put_size)": hidden,
         r"(word_)?emb(ed)?(_proj|ding)?_(dim|size)|projection_dim|vision_output_dim": hidden,
         r"(mamba_|ssm_)?(d_state|state_size|chunk_size)": 16,
         r"max_position_embeddings|n_positions|max_seq_len|index_topk": 256,

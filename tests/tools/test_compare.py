@@ -44,11 +44,11 @@ def folder(tmp_path_factory):
 
 
 @torch.no_grad()
-def log_probabilities(model):
-    return model(IDS[None]).logits[0, :-1].float().log_softmax(-1)
+def log_probabilities(model, device):
+    return model.to(device)(IDS[None].to(device)).logits[0, :-1].float().log_softmax(-1).cpu()
 
 
-def test_the_figures_are_right_and_the_advice_can_be_followed(folder, tmp_path, capsys):
+def test_the_figures_are_right_and_the_advice_can_be_followed(device, folder, tmp_path, capsys):
     outputs = [
         "--json",
         tmp_path / "cost.json",
@@ -57,16 +57,16 @@ def test_the_figures_are_right_and_the_advice_can_be_followed(folder, tmp_path, 
         "--worst",
         1,
         "--device",
-        "cpu",
+        device,
     ]
     assert run("compare", folder / "source", folder / "fp8", "--text", folder / "text", *outputs) == 0
     assert f"--skip {CULPRIT}\n" in capsys.readouterr().out
     assert (tmp_path / "cost.png").read_bytes().startswith(b"\x89PNG")
     result = json.loads((tmp_path / "cost.json").read_text())
 
-    exact = log_probabilities(type(make_model("llama")).from_pretrained(folder / "source"))
-    rounded = log_probabilities(fp8blk.from_pretrained(folder / "fp8"))
-    skipped = log_probabilities(fp8blk.from_pretrained(folder / "source", skip=result["skip"]))
+    exact = log_probabilities(type(make_model("llama")).from_pretrained(folder / "source"), device)
+    rounded = log_probabilities(fp8blk.from_pretrained(folder / "fp8"), device)
+    skipped = log_probabilities(fp8blk.from_pretrained(folder / "source", skip=result["skip"]), device)
     expected = {
         "tokens": 59,
         "source_perplexity": F.nll_loss(exact, IDS[1:]).exp(),

@@ -9,6 +9,9 @@ import dis
 import enum
 import functools
 import inspect
+import itertools
+import re
+import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -69,6 +72,10 @@ def _parse(code: types.CodeType, self_name: str | None) -> _Code:
             parsed = _parse(inner, self_name)
             chains += parsed.chains
             names |= parsed.names
+        elif isinstance(inner, str) and re.fullmatch(
+            r"[\w.]*\bweight", inner
+        ):  # for getattr or get_parameter
+            chains.append(_Chain(False, tuple(filter(None, inner.split("."))), False, ()))
     return _Code(tuple(chains), frozenset(names))
 
 
@@ -79,8 +86,19 @@ def _function_of(value: Any) -> types.FunctionType | None:
     return value if isinstance(value, types.FunctionType) else None
 
 
+def _named_functions(function: types.FunctionType, names: frozenset[str]) -> list[types.FunctionType]:
+    named = [function.__globals__.get(name) for name in names]
+    named += [vars(own).get(name) for own in named if isinstance(own, types.ModuleType) for name in names]
+    return [value for value in named if isinstance(value, types.FunctionType)]
+
+
+def _is_library(function: types.FunctionType) -> bool:
+    package = str(function.__module__).partition(".")[0]
+    return package in ("torch", "transformers", "fp8blk") or package in sys.stdlib_module_names
+
+
 def _read(function: types.FunctionType, is_method: bool) -> _Code:
-    """The function, with those that it decorates and those of its own file that it names."""
+    """The function, with those that it decorates and those that it names."""
     chains: list[_Chain] = []
     names: set[str] = set()
     found = [function]
@@ -90,8 +108,11 @@ def _read(function: types.FunctionType, is_method: bool) -> _Code:
         parsed = _parse(code, first if is_method and (each is function or first == "self") else None)
         chains += parsed.chains
         names |= parsed.names
-        named = [each.__globals__.get(name) for name in parsed.names]
-        others = [f for f in named if isinstance(f, types.FunctionType) and f.__module__ == each.__module__]
+        others = [
+            other
+            for other in _named_functions(each, parsed.names)
+            if other.__module__ == each.__module__ or (each is function and not _is_library(other))
+        ]
         for cell in each.__closure__ or ():
             with contextlib.suppress(ValueError):  # the cell is empty
                 others += [cell.cell_contents] if inspect.isfunction(cell.cell_contents) else []
@@ -167,6 +188,12 @@ def _ending_with(module: nn.Module, path: tuple[str, ...]) -> Iterator[nn.Module
             yield descendant
 
 
+def _first_owner(module: nn.Module | None) -> Iterator[nn.Module]:
+    """The module whose parameter `next(module.parameters())` is, if there is one."""
+    inner = () if module is None else module.modules()
+    return itertools.islice((own for own in inner if list(own.parameters(recurse=False))), 1)
+
+
 def _handled(module: nn.Module, codes: Iterable[_Code]) -> Iterator[nn.Module]:
     """The modules that the code has in hand without calling them at once, and so may read under any name."""
     yield module
@@ -187,6 +214,8 @@ def _uses(module: nn.Module, codes: list[_Code]) -> Iterator[tuple[nn.Module, st
     for chain in (chain for code in codes for chain in code.chains):
         for place, name in enumerate(chain.attributes):
             path, rest = chain.attributes[:place], chain.attributes[place + 1 :]
+            if name in ("parameters", "_parameters") and chain.from_self and path:
+                yield from ((owner, "weight", Use.READS) for owner in _first_owner(_descendant(module, path)))
             if (
                 name not in _WEIGHTS
                 or (rest and rest[0] in _SAME_FOR_CODES)

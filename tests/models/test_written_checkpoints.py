@@ -99,6 +99,16 @@ def test_prepared_weights_are_saved_in_their_own_recipe(tmp_path, device):
     assert_same_tensors(read_tensors(tmp_path / "second"), read_tensors(tmp_path / "first"))
 
 
+@pytest.mark.parametrize("family", ["smollm2", "mixtral"])
+def test_a_model_whose_body_alone_was_converted_is_not_misread(tmp_path, family):
+    model = make_family(family)
+    fp8blk.convert(model.model)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="only_for_fp8blk"):
+        type(model).from_pretrained(tmp_path)
+    assert_same_bits(logits(fp8blk.from_pretrained(tmp_path)), logits(model))
+
+
 def test_exponents_are_written_as_numbers_unless_they_are_mxfp8s(tmp_path):
     name = "model.layers.0.mlp.up_proj.weight"
     for block_size, ending, dtype in (

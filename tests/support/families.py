@@ -101,4 +101,6 @@ def make_family(name):
     torch.manual_seed(0)
     config = AutoConfig.for_model("llama" if name == "smollm2" else name, **copy.deepcopy(FAMILIES[name]))
     auto = AutoModelForImageTextToText if "vision_config" in FAMILIES[name] else AutoModelForCausalLM
-    return auto.from_config(config, dtype=torch.bfloat16).eval()
+    # Older releases of transformers cannot run their own DeepSeek V4 in bf16.
+    dtype = torch.float32 if name == "deepseek_v4" else torch.bfloat16
+    return auto.from_config(config, dtype=dtype).eval()

@@ -11,6 +11,7 @@ from ...nn._layer import QuantizedLayer
 from ..dequantize import dequantize
 from .layout import identities
 from .origin import Origin
+from .recipes import PLAIN_STATE_DICT
 from .saving import Writer
 
 _METHOD = "fp8blk"
@@ -67,9 +68,23 @@ class _Quantizer(HfQuantizer):
         return True
 
 
+def _config_of_a_part(writer: Writer) -> dict[str, Any]:
+    """After `convert(model.model)`, the whole model shares this config but saves its plain `state_dict`.
+
+    Other programs would misread that, and so are given a value that they refuse.
+    """
+    layer = next(iter(writer.layers.values()))
+    return {
+        "quant_method": "fp8",
+        "activation_scheme": PLAIN_STATE_DICT,
+        "weight_block_size": list(layer.block_size),
+        "scale_fmt": "fp32" if layer.scale_format == "fp32" else "e8m0",
+    }
+
+
 def make_savable(model: Any, origin: Origin | None = None) -> None:
     """Make `save_pretrained` write a transformers model as an ordinary FP8 checkpoint."""
-    former = getattr(model, "hf_quantizer", None)
+    former, may_be_a_part = getattr(model, "hf_quantizer", None), origin is None and model.base_model is model
     if origin is None and isinstance(former, _Quantizer):
         origin = former.origin
     elif origin is None and model.config.model_type != type(model.config).model_type:
@@ -81,6 +96,7 @@ def make_savable(model: Any, origin: Origin | None = None) -> None:
     model.hf_quantizer.origin = origin
     model.is_quantized = False  # which would forbid casts such as .half(), and our layers survive them
     try:
-        model.config.quantization_config = Writer(model, origin).config
+        writer = Writer(model, origin)
+        model.config.quantization_config = _config_of_a_part(writer) if may_be_a_part else writer.config
     except ValueError:  # The model runs all the same, and saving it raises this again.
         vars(model.config).pop("quantization_config", None)

@@ -10,6 +10,9 @@ from .sections import Section
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 
+PLAIN_STATE_DICT = "only_for_fp8blk"
+"""An `activation_scheme` that no other program reads."""
+
 PER_TENSOR, PER_CHANNEL, MXFP8 = (-1, -1), (1, -1), (1, 32)
 
 _CONFIG_KEYS = ("quantization_config", "compression_config")
@@ -50,11 +53,12 @@ def _fp8(config: Section) -> list[Recipe]:
     config.word("qformat_weight", "fp8_e4m3")
     for key in ("expert_dtype", "store_dtype"):
         config.word(key, "fp8", "fp4", "mxfp4")
-    scheme = config.word("activation_scheme", "dynamic", "static", remedy="it is that of the inputs' scales")
+    schemes = ("dynamic", "static", PLAIN_STATE_DICT)
+    scheme = config.word("activation_scheme", *schemes, remedy="it is that of the inputs' scales")
     recipe = Recipe(
         config.block("weight_block_size"),
         _scale_format(config, "scale_fmt"),
-        scheme == "static" if scheme else None,
+        {"static": True, "dynamic": False}.get(scheme or ""),
     )
     config.close(
         f"{_FOR_ANY_METHOD} weight_per_tensor act_per_tensor qscheme_act is_checkpoint_fp8_serialized"

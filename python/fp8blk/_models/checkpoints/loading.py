@@ -32,11 +32,7 @@ _STAYS = "and stays so; leave out filter, skip, block_size and scale_format"
 def _model_dtype(source: Source, asked: torch.dtype | str | None) -> torch.dtype:
     if asked is None or asked == "auto":
         stored = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-        matrices = (
-            name
-            for name in source.layout.shapes
-            if name not in source.spellings and len(source.layout.shapes[name]) == 2
-        )
+        matrices = (n for n, shape in source.layout.shapes.items() if len(shape) == 2 and n in source.tensors)
         candidates = (source.config.dtype, *(stored.get(source.tensors.dtype(name)) for name in matrices))
         return next((dtype for dtype in candidates if dtype in expect.FLOAT_DTYPES), torch.bfloat16)
     dtype = getattr(torch, asked, asked) if isinstance(asked, str) else asked
@@ -73,10 +69,8 @@ def _check_recipe_stays(
     folder: Path, layers: Iterable[QuantizedLayer], block_size: Sequence[int] | None, scale_format: str | None
 ) -> None:
     for layer in layers:
-        if tuple(block_size or layer.block_size) != layer.block_size or scale_format not in (
-            None,
-            layer.scale_format,
-        ):
+        keeps_blocks = tuple(block_size or layer.block_size) == layer.block_size
+        if not keeps_blocks or scale_format not in (None, layer.scale_format):
             raise ValueError(f"{folder} is quantized already, in blocks of {layer.block_size}, {_STAYS}")
 
 
@@ -148,9 +142,8 @@ def load(
     if state.widened:
         message = "fp8blk has no layer for %d quantized weights, such as %s; they run in %s"
         _logger.warning(message, len(state.widened), state.widened[0], dtype)
-    is_own_class = model_class is None or type(source.skeleton).__name__ in (
-        source.content.get("architectures") or ()
-    )
+    named = source.content.get("architectures") or ()
+    is_own_class = model_class is None or type(source.skeleton).__name__ in named
     is_cut = any(keyword.endswith(("layers", "layer")) for keyword in kwargs)
     origin = _origin(source, state, keeps_other_parts=is_own_class and not is_cut)
 
@@ -182,10 +175,8 @@ def load(
     tensors.clear()
     _check_complete(source, loading_info["missing_keys"], has_new_head=not is_own_class)
 
-    for (
-        name,
-        own_dtype,
-    ) in dtypes.items():  # It widens whatever has the name of a module that it keeps in fp32.
+    # transformers widens whatever has the name of a module that it keeps in fp32.
+    for name, own_dtype in dtypes.items():
         parameter = model.get_parameter(name).requires_grad_(False)
         parameter.data = parameter.data.to(own_dtype)
     model.name_or_path = model.config.name_or_path = str(name_or_folder)

@@ -176,7 +176,7 @@ class Plan:
         is_pow2 = entry.recipe.scale_format == "ue8m0"
         if is_closed:  # transformers takes only "float" and "ue8m0", and servers take any word.
             return config | {"scale_fmt": "e8m0" if is_pow2 else "fp32"}
-        if readers.transformers_must_dequantize(self.layout, self.entries):
+        if readers.transformers_must_dequantize(self.layout, self.entries, left):
             config["dequantize"] = True
         return config | ({"scale_fmt": "ue8m0"} if is_pow2 else {})
 

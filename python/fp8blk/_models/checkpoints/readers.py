@@ -77,11 +77,16 @@ def transformers_misreads_fp8(layout: Layout, entries: Entries) -> str | None:
     return None
 
 
-def transformers_must_dequantize(layout: Layout, entries: Entries) -> bool:
+def transformers_must_dequantize(layout: Layout, entries: Entries, left: list[str]) -> bool:
     """Whether it would put some codes into an unquantized module, if it kept the others in FP8."""
+
+    # It leaves every module whose name ends as a listed one does.
+    endings = (*left, *(layout.parameters.model._keep_in_fp32_modules or ()))
 
     def has_layer(route: Route, entry: Entry) -> bool:
         layer, form = route.layers[0], layout.parameters.forms[route.layers[0]]
+        if layer.endswith(endings):
+            return False
         if route.is_apart:
             return layer.endswith(".experts") and not (form and form.biases) and not entry.cuts_gate
         host = _host(layout, route)

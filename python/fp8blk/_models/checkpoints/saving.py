@@ -128,6 +128,7 @@ class Writer:
                 is_shared = (id(layer), route.targets[0].rpartition(".")[2]) in seen
                 state |= {name: tensor.clone() for name, tensor in tensors.items()} if is_shared else tensors
             seen.add((id(layer), route.targets[0].rpartition(".")[2]))
-        for entry, weight in self.origin.weights if plan else ():
-            state |= plan.tensors(entry.matrix.name, weight)  # type: ignore[union-attr]
+        if plan:
+            for entry, weight in self.origin.weights:
+                state |= plan.tensors(entry.matrix.name, weight)
         return state

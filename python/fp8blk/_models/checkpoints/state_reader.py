@@ -82,7 +82,7 @@ class StateReader:
                     f"gives {name} the shape {tuple(tensor.shape)}, expected {tuple(expected)} from {CONFIG}"
                 )
                 raise self.source.error(route.names[0], complaint)
-        return made
+        return {name: tensor.contiguous() for name, tensor in made.items()}
 
     def _joined_codes(self, route: Route) -> dict[str, Tensor]:
         codes = {

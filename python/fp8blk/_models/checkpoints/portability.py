@@ -114,5 +114,5 @@ def fit(
     best = next(block for block in _SQUARE_BLOCKS if sizes[block] >= _NEARLY_ALL * in_blocks)
     if in_blocks < _MOST * sizes[PER_CHANNEL] or is_llama_4(model):
         best = PER_CHANNEL
-    best = next((block for block in options if block in in_use and sizes[block]), best)
+    best = next((block for block in options if block in in_use), best)
     return best, {} if keeps_names else options[best]

@@ -5,7 +5,7 @@ its default: each one passed costs parsing time.
 """
 
 from .. import _config, _library
-from . import gemm, into, moe, quantize, questions, route, routed_moe, scales, training, weights  # noqa: F401
+from . import attention, gemm, into, moe, quantize, questions, route, routed_moe, scales, training, weights  # noqa: F401
 
 if _library.IS_BUILT:
     _library.load_kernels(_config.DEFAULT)

@@ -1,0 +1,1 @@
+"""Races a real vLLM engine with the plugin against the same engine without it."""

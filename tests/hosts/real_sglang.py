@@ -2,6 +2,9 @@
 
 # ruff: noqa: E402
 
+import collections
+import importlib
+import itertools
 import os
 
 os.environ |= {"FP8BLK_ENABLE": "1", "CUDA_VISIBLE_DEVICES": "", "SGLANG_HOST_IP": "127.0.0.1"}
@@ -12,6 +15,7 @@ from sglang.srt.plugins import load_plugins
 
 load_plugins()  # first, as in each of SGLang's processes
 
+from sglang.kernels.fused_op import BaseFusedOp
 from sglang.srt.batch_overlap.single_batch_overlap import DownGemmOverlapArgs
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
@@ -26,15 +30,32 @@ from sglang.srt.layers.linear import (
     ReplicatedLinear,
     RowParallelLinear,
 )
+from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
+from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import fp8, fp8_utils
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.model_executor.model_runner_components.weight_updater import (
+    _unsupported_derived_weight_cache_error,
+)
 from sglang.srt.model_loader import get_model
 from sglang.srt.runtime_context import SpawnRanks, get_exec, publish
 from sglang.srt.server_args import ServerArgs
-from transformers import OPTConfig, OPTForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, OPTConfig, OPTForCausalLM
 
 import fp8blk
 from support import oracle
-from support.checkpoint_weights import MX, assert_linear, held_bytes, stored, tokens, values
+from support.checkpoint_weights import (
+    MX,
+    assert_linear,
+    experts_result,
+    held_bytes,
+    stored,
+    swiglu,
+    tokens,
+    values,
+)
+from support.mxfp4_weights import random_mxfp4
 from support.processes import start
 
 
@@ -97,19 +118,21 @@ def test_a_checkpoint_through_the_model_loader(folder):
     ],
 )
 def test_linear_keeps_the_loaded_weight(n, k, block_size, scale_fmt):
-    weight = stored(n, k, block_size, torch.uint8 if block_size == MX else torch.float32)
+    weight = stored(n, k, block_size, torch.float32 if block_size[1] == 128 else torch.uint8)
+    weight = weight if block_size != (32, 32) else (weight[0], weight[1].view(torch.float8_e8m0fnu).float())
     layer, x = ReplicatedLinear(k, n, **recipe(block_size, scale_fmt=scale_fmt)), tokens(2, 5, k)
     address = layer.weight.data_ptr()
     load(layer, [weight]).bias.normal_()
     power_of_two = block_size == MX or scale_fmt == "ue8m0"
     y = layer(x)[0]
-    assert_linear(y, x, [weight], block_size, power_of_two, layer.bias)
+    assert_linear(y, x, [weight], block_size, power_of_two, layer.bias, group_size=128)
     assert layer.weight.data_ptr() == address and held_bytes(layer, layer.quant_method) < 1.05 * n * k
     assert layer(x[0, :0])[0].shape == (0, n)
 
     for rows in (x, x[0]):
         pair = fp8blk.quantize(rows, block_size[1], scale_format="pow2" if power_of_two else "fp32")
-        oracle.assert_same_bits(layer.quant_method.apply(layer, pair, layer.bias), layer(rows)[0])
+        y = layer.quant_method.apply(layer, pair, layer.bias)
+        assert_linear(y, rows, [weight], block_size, power_of_two, layer.bias)
 
 
 @pytest.mark.parametrize("block_size", [(128, 128), MX])
@@ -124,7 +147,147 @@ def test_fused_weights_eager_and_compiled(fresh_compiler, block_size):
         load(layer, weights, shard_ids)
         for run in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)):
             for x in (tokens(5, 256), tokens(33, 256)):
-                assert_linear(run(x)[0], x, weights, block_size, power_of_two=block_size == MX)
+                assert_linear(
+                    run(x)[0], x, weights, block_size, power_of_two=block_size == MX, group_size=128
+                )
+
+
+def test_fused_parts_that_end_inside_a_block():
+    layer, x = QKVParallelLinear(256, 64, 9, 3, bias=False, **recipe()), tokens(5, 256)
+    weights = [stored(n, 256) for n in (576, 192, 192)]
+    assert_linear(load(layer, weights, "qkv")(x)[0], x, weights, (128, 128), power_of_two=False)
+
+
+@pytest.mark.parametrize("block_size", [(1, -1), (-1, -1)])
+def test_per_channel_and_per_tensor_weights(block_size):
+    (codes, scales), x = stored(72, 200, block_size), tokens(2, 5, 200)
+    y = fp8_utils.apply_fp8_linear(
+        input=x, weight=codes.T, weight_scale=scales, use_per_token_if_dynamic=True
+    )
+    assert_linear(y, x, [(codes, scales)], block_size, power_of_two=False)
+    a, a_scales = fp8blk.quantize(x, -1)
+    oracle.assert_same_bits(fp8_utils.apply_fp8_linear(a, codes.T, scales, input_scale=a_scales), y)
+
+
+@pytest.mark.parametrize("switch", ["", "0"])
+def test_online_updates_are_refused_only_while_weights_are_prepared(monkeypatch, switch):
+    monkeypatch.setenv("FP8BLK_PREPARE", switch)
+    layer = load(ReplicatedLinear(256, 192, **recipe(MX)), [stored(192, 256, MX, torch.uint8)])
+    assert ("FP8BLK_PREPARE=0" in (_unsupported_derived_weight_cache_error(layer) or "")) == (not switch)
+
+
+class Attention(torch.nn.Module):
+    def __init__(self, *_, **__):
+        super().__init__()
+
+    def forward(self, q, k, v, *_, **__):
+        return q + v
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen2", "llama"])
+def test_norms_and_swiglu_are_fused_in_a_model(tmp_path, monkeypatch, model_type):
+    """Attention needs a GPU, so it is replaced, in the fused model and the plain one alike."""
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(model_type, vocab_size=128, num_hidden_layers=2, head_dim=128, **sizes)
+    fp8blk.convert(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)).save_pretrained(tmp_path)
+    module = importlib.import_module(f"sglang.srt.models.{model_type}")
+    monkeypatch.setattr(module, "get_rope", lambda *_, **__: Rotation())
+    monkeypatch.setattr(module, "RadixAttention", Attention)
+    model = get_model(
+        model_config=ModelConfig(str(tmp_path)), load_config=LoadConfig(), device_config=DeviceConfig("cpu")
+    ).model
+    for layer in model.modules():
+        if model_type == "llama" and hasattr(layer, "weight_scale_inv"):
+            layer.weight_scale_inv.fill_(2e-4)  # SGLang's loader for Llama skips these
+        if isinstance(layer, BaseFusedOp):
+            layer._forward_method = layer.forward_native
+
+    def run():
+        ids = torch.arange(9)
+        batch = ForwardBatch(ForwardMode.EXTEND, 1, ids, ids[:1], ids[-1:], ids, 9)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            states = model(ids, ids, batch)
+        return states, collections.Counter(event.name for event in profile.events())
+
+    fused, calls = run()
+    assert (calls["fp8blk::rms_norm_quantize"], calls["fp8blk::gemm_silu_mul_quantize"]) == (4, 2)
+    for layer in model.modules():
+        vars(layer).pop("forward", None)
+    plain, calls = run()
+    assert calls["fp8blk::linear"] == 8 and oracle.relative_error(fused, plain.double()) < 0.07
+
+
+class Rotation(torch.nn.Module):
+    def forward(self, positions, q, k, **_):
+        return q, k
+
+
+def run_experts(layer, w13, w2, activate, group_size=128, biases=(0, 0), factor=1):
+    layer.quant_method.process_weights_after_loading(layer)
+    x, ids, weights = tokens(9, 256), torch.rand(9, 4).topk(2).indices.int(), torch.rand(9, 2)
+    ids[0, 0] = -1
+    expected = factor * experts_result(x, w13, w2, ids, weights, group_size, activate, biases)
+    assert oracle.relative_error(layer(x, StandardTopKOutput(weights, ids, None)), expected) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("block_size", "settings", "activate"),
+    [
+        ((128, 128), {"routed_scaling_factor": 2.5}, swiglu()),
+        ((128, 128), {"swiglu_limit": 1.5, "inplace": False}, swiglu(1.5)),
+        (
+            (128, 128),
+            {"gemm1_alpha": 1.7, "gemm1_clamp_limit": 2.0, "gate_up_interleaved": False},
+            swiglu(2, 1.7, 1),
+        ),
+        (MX, {}, swiglu()),
+    ],
+)
+def test_experts_with_no_runner_named(block_size, settings, activate):
+    layer, loaded = (
+        FusedMoE(4, 256, 384, 0, 2, **recipe(block_size), **settings),
+        {"w1": [], "w3": [], "w2": []},
+    )
+    for expert, (shard, matrices) in itertools.product(range(4), loaded.items()):
+        stack, shape = ("w2", (256, 384)) if shard == "w2" else ("w13", (384, 256))
+        weight = stored(*shape, block_size, torch.uint8 if block_size == MX else torch.float32)
+        for name, tensor in zip((f"{stack}_weight", f"{stack}_weight_scale_inv"), weight, strict=True):
+            layer.weight_loader(getattr(layer, name), tensor, name, shard, expert)
+        matrices.append(values(*weight, block_size))
+    gate, up, down = map(torch.stack, loaded.values())
+    run_experts(
+        layer, torch.cat([gate, up], 1), down, activate, factor=settings.get("routed_scaling_factor", 1)
+    )
+
+
+@pytest.mark.parametrize("is_gpt_oss", [False, True])
+def test_mxfp4_experts(is_gpt_oss):
+    if is_gpt_oss:
+        settings = {
+            "gemm1_alpha": 1.702,
+            "gemm1_clamp_limit": 7.0,
+            "with_bias": True,
+            "params_dtype": torch.bfloat16,
+        }
+        settings["quant_config"] = Mxfp4Config.from_config({"quant_method": "mxfp4"})
+    else:
+        settings = recipe() | {"swiglu_limit": 2.0}
+        settings["quant_config"].is_fp4_experts = True
+    layer, matrices = FusedMoE(4, 256, 384, 0, 2, **settings), []
+    for stack, shape in [("w13", (768, 256)), ("w2", (256, 384))]:
+        codes, scales, matrix = random_mxfp4(4, *shape, device="cpu")
+        getattr(layer, f"{stack}_weight").view(torch.uint8).copy_(codes)
+        if is_gpt_oss:
+            getattr(layer, f"{stack}_weight_scale").copy_(scales)
+        else:
+            getattr(layer, f"{stack}_weight_scale_inv").copy_(scales.view(torch.float8_e8m0fnu))
+        matrices.append(matrix)
+    biases = (
+        (layer.w13_weight_bias.normal_().clone(), layer.w2_weight_bias.normal_()) if is_gpt_oss else (0, 0)
+    )
+    activate = swiglu(7, 1.702, 1, interleaved=True) if is_gpt_oss else swiglu(2)
+    run_experts(layer, *matrices, activate, biases=biases)
+    assert layer.w13_weight.nbytes == 4 * 768 * 128
 
 
 def test_a_weight_that_a_model_requantized_for_deepgemm():

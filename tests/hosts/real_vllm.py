@@ -1,48 +1,46 @@
 """The plugin in the released vLLM, on its CPU platform. `make test-hosts` installs it and runs this."""
 
-import contextlib
 import dataclasses
-import os
 import sys
 
-os.environ |= {
-    "FP8BLK_ENABLE": "1",
-    "VLLM_TARGET_DEVICE": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",  # else vLLM turns Triton off for lack of a GPU, and its CPU platform refuses
-    "TRITON_INTERPRET": "1",  # for vLLM's own quantizer and rotation
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-}
+from support.vllm_worker import engine  # isort: skip
 
 import pytest
 import torch
+import torch.nn.functional as F
 from vllm import envs
-from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
-from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.kernels.linear import init_mxfp8_linear_kernel
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
 from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.linear import (
     MergedColumnParallelLinear,
     QKVParallelLinear,
     ReplicatedLinear,
+    RowParallelLinear,
 )
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptMxFp8Config
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
+from vllm.model_executor.layers.quantization.utils import w8a8_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    get_and_maybe_dequant_weights,
     kFp8Dynamic128Sym,
     kFp8Static128BlockSym,
     kMxfp8Dynamic,
 )
 from vllm.model_executor.model_loader import get_model
+from vllm.model_inspection import collect_layer_backends
 from vllm.models.deepseek_v4.common.grouped_wo_a import DeepseekV4GroupedWoA
-from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.platforms import current_platform
 
 import fp8blk
 from support import oracle, tiny_models
@@ -50,11 +48,14 @@ from support.checkpoint_weights import (
     MX,
     assert_linear,
     compressed_tensors_config,
+    experts_result,
     held_bytes,
     stored,
+    swiglu,
     tokens,
     values,
 )
+from support.mxfp4_weights import random_mxfp4
 from support.processes import run_ranks, start
 
 HIDDEN, INNER, EXPERTS = 256, 384, 4
@@ -67,19 +68,6 @@ def folder(tmp_path_factory):
     sizes = {"mlp_only_layers": [0], "moe_intermediate_size": INNER, "intermediate_size": 512}
     fp8blk.convert(tiny_models.make_model("moe", **sizes)).save_pretrained(folder)
     return folder
-
-
-@contextlib.contextmanager
-def engine(folder, store=None, rank=0, **arguments):
-    """What a worker has set up when it makes a model. EngineArgs loads the plugins."""
-    config = EngineArgs(
-        model=str(folder), skip_tokenizer_init=True, enforce_eager=True, max_model_len=64, **arguments
-    ).create_engine_config()
-    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.no_grad():
-        ranks = config.parallel_config.tensor_parallel_size
-        init_distributed_environment(ranks, rank, f"file://{store or folder / 'store'}", rank, "gloo")
-        ensure_model_parallel_initialized(ranks, 1)
-        yield config
 
 
 @pytest.fixture
@@ -120,6 +108,7 @@ def assert_same_layers(config, folder, tolerance):
     theirs, ours = get_model(vllm_config=config).model.layers, fp8blk.from_pretrained(folder).model.layers
     assert type(kernel_of(theirs[0].self_attn.qkv_proj)).__name__ == "Fp8blkBlockScaledLinearKernel"
     assert type(experts_of(theirs[1].mlp.experts)).__name__ == "Fp8blkExperts"
+    assert "Fp8blkBlockScaledLinearKernel" in [row.backend for row in collect_layer_backends(theirs)]
     torch.manual_seed(0)
     x = tokens(9, HIDDEN)
     for index in (0, 1):
@@ -143,6 +132,20 @@ def one_of_two_ranks(folder, store, how, rank):
     with engine(folder, store, int(rank), tensor_parallel_size=2, enable_expert_parallel=by_expert) as config:
         # Halves of 384 cut blocks, so vLLM repeats the scales and activations get narrower groups.
         layers = assert_same_layers(config, folder, tolerance=0.01 if by_expert else 0.05)
+        weights, x = [stored(384, 256), stored(384, 256), stored(256, 384)], tokens(5, 384)
+        for recipe in (
+            block_config(),
+            get_quantization_config("compressed-tensors").from_config(compressed_tensors_config()),
+        ):
+            settings = {"bias": False, "quant_config": recipe, "prefix": "proj"}
+            gate_up = load(MergedColumnParallelLinear(256, [384, 384], **settings), weights[:2], (0, 1))
+            down = load(RowParallelLinear(384, 256, reduce_results=False, **settings), weights[2:])
+            own = slice(192 * int(rank), 192 * int(rank) + 192)
+            a = values(*fp8blk.quantize(x[:, :256]), (1, 128))
+            w = torch.cat([values(*weight, (128, 128))[own] for weight in weights[:2]])
+            oracle.assert_product(gate_up(x[:, :256])[0], a, w)
+            a = values(*fp8blk.quantize(x[:, own], 64), (1, 64))
+            oracle.assert_product(down(x[:, own])[0], a, values(*weights[2], (128, 128))[:, own])
         w2 = layers[1].mlp.experts.routed_experts.w2_weight
         assert w2.shape == ((EXPERTS // 2, HIDDEN, INNER) if by_expert else (EXPERTS, HIDDEN, INNER // 2))
         assert experts_of(layers[1].mlp.experts).block_shape == ([128, 128] if by_expert else [64, 64])
@@ -163,7 +166,7 @@ def test_block_linear_keeps_the_loaded_weight(config, n, k, block_size, scale_dt
     layer = ReplicatedLinear(k, n, quant_config=block_config(block_size, scale_dtype))
     address = layer.weight.data_ptr()
     load(layer, [weight]).bias.normal_()
-    assert_linear(layer(x)[0], x, [weight], block_size, scale_dtype.itemsize == 1, layer.bias)
+    assert_linear(layer(x)[0], x, [weight], block_size, scale_dtype.itemsize == 1, layer.bias, group_size=128)
     assert layer.weight.data_ptr() == address
     assert held_bytes(layer, layer.quant_method, kernel_of(layer)) < 1.05 * n * k
     assert layer(x[0, :0])[0].shape == (0, n)
@@ -174,6 +177,75 @@ def test_a_compressed_tensors_layer(config):
     weight, x = stored(576, 256), tokens(5, 256)
     layer = load(ReplicatedLinear(256, 576, bias=False, quant_config=recipe, prefix="proj"), [weight])
     assert_linear(layer(x)[0], x, [weight], (128, 128), power_of_two=False)
+
+
+def scaled_config(strategy):
+    """compressed-tensors' recipes without blocks: static scales for tensors, or dynamic ones for tokens."""
+    recipe, is_static = compressed_tensors_config(), strategy == "tensor"
+    group = recipe["config_groups"]["0"]
+    group["weights"] |= {"strategy": strategy, "block_structure": None}
+    group["input_activations"] |= {
+        "strategy": "tensor" if is_static else "token",
+        "group_size": None,
+        "dynamic": not is_static,
+    }
+    return get_quantization_config("compressed-tensors").from_config(recipe)
+
+
+@pytest.mark.parametrize("strategy", ["tensor", "channel"])
+def test_per_tensor_and_per_channel_linear(folder, monkeypatch, strategy):
+    # vLLM would quantize the weight again to the same scale, with a CUDA kernel.
+    monkeypatch.setattr(
+        w8a8_utils, "requantize_with_max_scale", lambda weight, weight_scale, **_: (weight_scale, weight)
+    )
+    block_size = (-1 if strategy == "tensor" else 1, -1)
+    with engine(folder, compilation_config={"custom_ops": ["none", "-quant_fp8"]}):
+        weight, x = stored(72, 200, block_size), tokens(5, 200)
+        layer = ReplicatedLinear(200, 72, bias=False, quant_config=scaled_config(strategy), prefix="proj")
+        if strategy == "tensor":
+            layer.input_scale.fill_(2**-6)
+        y = load(layer, [(weight[0], weight[1].view(layer.weight_scale.shape))])(x)[0]
+        if strategy == "tensor":
+            a = (x * 2**6).to(torch.float8_e4m3fn).double() / 2**6
+            oracle.assert_product(y, a, values(*weight, block_size))
+        else:  # vLLM's quantizer rounds a few codes otherwise
+            a = values(*fp8blk.quantize(x, -1), (1, -1))
+            assert oracle.relative_error(y, a @ values(*weight, block_size).T) < 0.01
+        assert [row.backend for row in collect_layer_backends(layer)] == ["Fp8blkScaledLinearKernel"]
+
+
+def test_fused_parts_that_end_inside_a_block(config):
+    layer, x = QKVParallelLinear(256, 64, 9, 3, bias=False, quant_config=block_config()), tokens(5, 256)
+    weights = [stored(n, 256) for n in (576, 192, 192)]
+    assert_linear(load(layer, weights, "qkv")(x)[0], x, weights, (128, 128), power_of_two=False)
+
+
+@pytest.mark.parametrize("is_processed_again", [False, True])
+def test_a_prepared_weight_is_reloaded_at_the_same_addresses(config, is_processed_again):
+    layer, x = ReplicatedLinear(256, 192, bias=False, quant_config=mxfp8_config()), tokens(5, 256)
+    load(layer, [stored(192, 256, MX, torch.uint8)])
+    addresses = layer.weight.data_ptr(), layer.fp8blk_prepared.scales()[0].data_ptr()
+    weight = stored(192, 256, MX, torch.uint8)
+    for parameter, tensor in zip((layer.weight, layer.weight_scale), weight, strict=True):
+        parameter.weight_loader(parameter, tensor)
+    if is_processed_again:
+        layer.quant_method.process_weights_after_loading(layer)
+    assert_linear(layer(x)[0], x, [weight], MX, power_of_two=True, group_size=128)
+    assert addresses == (layer.weight.data_ptr(), layer.fp8blk_prepared.scales()[0].data_ptr())
+    assert oracle.relative_error(values(layer.weight, layer.weight_scale, MX), values(*weight, MX)) < 1e-4
+
+
+@pytest.mark.parametrize("block_size", [(128, 128), (32, 32)])
+@pytest.mark.parametrize("has_deep_gemm", [False, True])
+def test_mla_reads_and_calls_kv_b_proj(config, block_size, has_deep_gemm):
+    weight = stored(512, 256, block_size, torch.float8_e8m0fnu)
+    weight = weight[0], weight[1].float()
+    layer = load(ReplicatedLinear(256, 512, bias=False, quant_config=block_config(block_size)), [weight])
+    layer.quant_method.use_deep_gemm = has_deep_gemm
+    w = values(*weight, block_size)
+    assert oracle.relative_error(get_and_maybe_dequant_weights(layer, torch.bfloat16), w) < 1e-4
+    cached = tokens(5, 256).to(torch.float8_e4m3fn)
+    oracle.assert_product(layer(cached)[0], cached.double(), w)
 
 
 def test_block_linear_takes_quantized_input(config):
@@ -198,7 +270,7 @@ def test_fused_weights_eager_and_compiled(config, fresh_compiler, recipe):
         assert held_bytes(layer, layer.quant_method, kernel_of(layer)) < 1.05 * layer.weight.numel()
         for run in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)):
             for x in (tokens(5, 256), tokens(33, 256)):
-                assert_linear(run(x)[0], x, weights, block_size, power_of_two=is_mx)
+                assert_linear(run(x)[0], x, weights, block_size, power_of_two=is_mx, group_size=128)
 
 
 def test_a_ue8m0_checkpoint_rounds_activation_scales_and_no_weight(folder):
@@ -284,11 +356,125 @@ def test_experts(config, block_size, top_k, activation, on_input):
     x, ids, weights = routing(top_k)
     ids[0, 0] = -1
     y = layer.quant_method.apply(layer, x, weights, ids, None, None)
-    expected = oracle.moe(x, w13, w2, ids, weights, block_size[1], activation, on_input=on_input).sum(1)
+    expected = oracle.moe(x, w13, w2, ids, weights, 128, activation, on_input=on_input).sum(1)
     assert oracle.relative_error(y, expected) < 0.01
     experts = layer.quant_method.moe_kernel.fused_experts
     assert type(experts).__name__ == "Fp8blkExperts"
     assert held_bytes(layer, layer.quant_method, experts) < 1.05 * (w13.numel() + w2.numel())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "activate"),
+    [
+        ({"swiglu_limit": 1.5}, swiglu(1.5)),
+        (
+            {
+                "activation": "swigluoai_uninterleave",
+                "swiglu_limit": 2.0,
+                "swiglu_alpha": 1.7,
+                "swiglu_beta": 1.0,
+            },
+            swiglu(2, 1.7, 1),
+        ),
+        ({"activation": "gelu_tanh"}, lambda h: F.gelu(h[..., :INNER], approximate="tanh") * h[..., INNER:]),
+        ({"has_bias": True}, swiglu()),
+    ],
+)
+def test_the_activations_and_biases_of_experts(config, arguments, activate):
+    layer = make_experts(block_config(), **arguments)
+    biases = (layer.w13_bias.normal_(), layer.w2_bias.normal_(0, 9)) if "has_bias" in arguments else (0, 0)
+    w13, w2 = load_experts(layer)
+    x, ids, weights = routing(2)
+    y = layer.quant_method.apply(layer, x, weights, ids, None, None)
+    assert oracle.relative_error(y, experts_result(x, w13, w2, ids, weights, 128, activate, biases)) < 0.02
+
+
+@pytest.mark.parametrize("strategy", ["tensor", "channel"])
+def test_per_tensor_and_per_channel_experts_without_a_gate(config, monkeypatch, strategy):
+    with monkeypatch.context() as patch:  # vLLM has such experts only on GPUs
+        patch.setattr(current_platform, "is_cuda_alike", lambda: True)
+        layer = make_experts(
+            scaled_config(strategy), activation="relu2_no_mul", ckpt_names=("up_proj", "down_proj", None)
+        )
+    matrices, block_size = {}, (-1 if strategy == "tensor" else 1, -1)
+    for stack, shard, shape in [("w13", "w1", (INNER, HIDDEN)), ("w2", "w2", (HIDDEN, INNER))]:
+        weights = [stored(*shape, block_size) for _ in range(EXPERTS)]
+        for expert, (codes, scales) in enumerate(weights):
+            for name, tensor in [
+                ("weight", codes),
+                ("weight_scale", scales.squeeze() if scales.numel() == 1 else scales),
+            ]:
+                layer.weight_loader(
+                    getattr(layer, f"{stack}_{name}"), tensor, f"{stack}_{name}", shard, expert
+                )
+        matrices[stack] = torch.stack([values(*weight, block_size) for weight in weights])
+    layer.quant_method.process_weights_after_loading(layer)
+    x, ids, weights = routing(2)
+    y = layer.quant_method.apply(layer, x, weights, ids, None, None)
+    expected = experts_result(x, *matrices.values(), ids, weights, -1, lambda h: h.relu().square())
+    assert oracle.relative_error(y, expected) < 0.02
+
+
+@pytest.mark.parametrize("is_gpt_oss", [False, True])
+def test_mxfp4_experts(config, is_gpt_oss):
+    arguments = {"activation": "swigluoai", "has_bias": True} if is_gpt_oss else {"swiglu_limit": 2.0}
+    layer = make_experts(GptOssMxfp4Config() if is_gpt_oss else Mxfp4Config(), **arguments)
+    matrices = []
+    for stack, shape in [("w13", (2 * INNER, HIDDEN)), ("w2", (HIDDEN, INNER))]:
+        codes, scales, matrix = random_mxfp4(EXPERTS, *shape, device="cpu")
+        getattr(layer, f"{stack}_weight").copy_(codes), getattr(layer, f"{stack}_weight_scale").copy_(scales)
+        matrices.append(matrix)
+    biases = (layer.w13_bias.normal_().clone(), layer.w2_bias.normal_()) if is_gpt_oss else (0, 0)
+    layer.quant_method.process_weights_after_loading(layer)
+    x, ids, weights = routing(2)
+    y = layer.quant_method.apply(layer, x, weights, ids, None, None)
+    activate = swiglu(7, 1.702, 1, interleaved=True) if is_gpt_oss else swiglu(2)
+    assert oracle.relative_error(y, experts_result(x, *matrices, ids, weights, 128, activate, biases)) < 0.02
+    assert [row.backend for row in collect_layer_backends(layer)] == ["Fp8blkMxfp4Experts"]
+    assert layer.w13_weight.shape == (EXPERTS, 2 * INNER, HIDDEN // 2)
+
+
+@pytest.mark.parametrize("count", [9, 300])
+@pytest.mark.parametrize("kind", ["softmax", "biased", "grouped"])
+def test_from_the_router_on(config, kind, count):
+    gate, shared = GateLinear(HIDDEN, EXPERTS, out_dtype=torch.float32), torch.nn.Linear(HIDDEN, HIDDEN)
+    gate.weight.normal_(0, 0.1)
+    gate.cpu_linear = F.linear
+    bias = torch.rand(EXPERTS).float() / 4
+    settings = {"scoring_func": "sigmoid", "e_score_correction_bias": bias, "routed_scaling_factor": 2.5}
+    runner = FusedMoEFactory(
+        EXPERTS,
+        2,
+        HIDDEN,
+        INNER,
+        quant_config=block_config(),
+        prefix="experts",
+        gate=gate,
+        shared_experts=shared if kind == "grouped" else None,
+    )
+    # The CPU platform has a router of its own.
+    runner.router = {
+        "softmax": FusedTopKRouter(2, EXPERTS),
+        "biased": FusedTopKBiasRouter(2, EXPERTS, **settings),
+        "grouped": GroupedTopKRouter(2, EXPERTS, 2, 1, **settings),
+    }[kind]
+    w13, w2 = load_experts(runner.routed_experts)
+    x, is_padding = tokens(count, HIDDEN), torch.arange(count) >= count - 2
+    with set_forward_context(None, config, num_tokens=count, is_padding=is_padding):
+        y = runner(x, x)
+
+    logits = gate(x)[0] if count > 128 else x.float() @ gate.weight.float().T
+    scores = logits.softmax(1) if kind == "softmax" else logits.sigmoid()
+    choice = scores if kind == "softmax" else scores + bias
+    if kind == "grouped":
+        sums = choice.view(count, 2, 2).sum(2)
+        choice = choice.masked_fill((sums < sums.amax(1, keepdim=True)).repeat_interleave(2, 1), -1)
+    ids = choice.topk(2).indices
+    weights = (
+        F.normalize(scores.gather(1, ids), p=1) * (1 if kind == "softmax" else 2.5) * ~is_padding[:, None]
+    )
+    expected = oracle.moe(x, w13, w2, ids, weights, 128).sum(1) + (shared(x) if kind == "grouped" else 0)
+    assert oracle.relative_error(y, expected) < 0.01
 
 
 def test_an_expert_map_is_followed_and_padding_is_not_looked_up_in_it(config):
@@ -343,7 +529,9 @@ def test_batched_experts(config):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"swiglu_limit": 10.0}, {"has_bias": True}, {"activation": "gelu_tanh"}], ids=str
+    "arguments",
+    [{"activation": "swiglustep"}, {"activation": "swigluoai"}, {"activation": "gelu", "swiglu_limit": 3.0}],
+    ids=str,
 )
 def test_experts_that_moe_cannot_compute_are_refused(folder, arguments):
     with engine(folder, moe_backend="fp8blk"), pytest.raises(ValueError, match="'fp8blk' does not support"):
@@ -377,24 +565,37 @@ def test_the_switch_is_in_the_key_of_compiled_graphs(config):
 START = """
 import vllm
 vllm.__version__ = {version!r} or vllm.__version__
+{change}
 from vllm.plugins import load_general_plugins
 load_general_plugins()
 from vllm.model_executor.kernels.linear import _POSSIBLE_FP8_BLOCK_KERNELS as kernels
+from vllm.model_executor.layers.quantization.utils import w8a8_utils
 from vllm.platforms import PlatformEnum
 print("first:", kernels[PlatformEnum.CUDA][0].__name__)
 """
 
 
 @pytest.mark.parametrize(
-    ("switch", "version", "words"),
+    ("switch", "version", "change", "words"),
     [
-        ("0", "", []),
-        (" True ", "", ["takes over the block-scaled FP8 layers of vLLM 0.3"]),
-        ("1", "0.9.2", ["does not fit vLLM 0.9.2, which keeps its own kernels; install vLLM 0.35.x"]),
+        ("0", "", "", []),
+        (
+            " True ",
+            "0.99.0",
+            "",
+            ["takes over the block-scaled FP8 layers of vLLM 0.99.0", "only 0.35.x or 0.36.x"],
+        ),
+        ("1", "0.9.2", "", ["does not fit vLLM 0.9.2, which keeps its own kernels; install vLLM 0.35.x"]),
+        (
+            "1",
+            "0.99.0",
+            "from vllm.compilation import backends; backends.split_graph = lambda graph: 0",
+            ["does not fit vLLM 0.99.0", "split_graph takes (graph), not (graph, splitting_ops)"],
+        ),
     ],
 )
-def test_start_of_a_process(switch, version, words):
-    output = start(START.format(version=version), switch, words)
+def test_start_of_a_process(switch, version, change, words):
+    output = start(START.format(version=version, change=change), switch, words)
     assert ("first: Fp8blk" in output) == (switch == " True ")
 
 

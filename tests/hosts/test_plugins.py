@@ -1,11 +1,16 @@
 """What the plugins do without a host. real_vllm.py and real_sglang.py test them in the real ones."""
 
 import importlib.metadata
+import inspect
+import json
+import types
 
 import pytest
 import torch
 
-from fp8blk.hosts import _plugins, _terms
+from fp8blk.hosts import _cut_blocks, _hooks, _plugins, _prepared, _terms
+from support import oracle
+from support.checkpoint_weights import MX, stored, values
 from support.processes import start
 
 HOSTS = {"vllm.general_plugins": _plugins.vllm, "sglang.srt.plugins": _plugins.sglang}
@@ -25,7 +30,7 @@ def test_entry_points(group):
 )
 def test_the_switch_in_any_spelling(monkeypatch, value, is_on):
     monkeypatch.setenv("FP8BLK_ENABLE", value)
-    assert _plugins._is_on() is is_on
+    assert _plugins.is_on() is is_on
 
 
 @pytest.mark.parametrize("plugin", HOSTS.values())
@@ -52,8 +57,8 @@ def test_while_off_they_import_nothing_say_nothing_and_start_no_cuda():
 def test_they_take_a_gpu_that_has_native_kernels_and_else_say_why_not(monkeypatch, caplog):
     ask = _terms.why_not_here.__wrapped__
     monkeypatch.setattr(_terms._config, "DEFAULT", 0)
-    assert bool(ask()) == bool(_terms.why_unavailable("native", torch.device("cuda", 0)))
-    monkeypatch.setattr(_terms, "why_unavailable", lambda backend, device: "it was not built")
+    assert bool(ask()) == bool(_terms.why_not_unasked(torch.device("cuda", 0)))
+    monkeypatch.setattr(_terms, "why_not_unasked", lambda device: "it was not built")
     assert "FP8BLK_BACKEND" in ask()
     assert "fp8blk leaves cuda:0 to the host's kernels" in caplog.text
 
@@ -61,3 +66,72 @@ def test_they_take_a_gpu_that_has_native_kernels_and_else_say_why_not(monkeypatc
 def test_blocks_that_the_gpu_kernels_lack_are_left_to_the_host():
     assert not _terms.why_not_block((128, 128)) and not _terms.why_not_block((1, 32))
     assert "16 x 16" in _terms.why_not_block((16, 16)) and _terms.why_not_block((1, -1))
+
+
+def test_what_a_host_lacks_is_named():
+    fitting = {
+        "json:dumps": "obj",
+        "json": "loads JSONDecoder",
+        "json:JSONDecoder": "decode strict",  # only its constructor sets the second
+    }
+    assert _hooks.misfits(fitting) == []
+    assert _hooks.misfits(
+        {"json:dump": "obj", "json:JSONDecoder": "lenient", "json:gone": "", "no.such:x": ""}
+    ) == [
+        f"json:dump takes ({', '.join(inspect.signature(json.dump).parameters)}), not (obj)",
+        "json:JSONDecoder has no lenient",
+        "json:gone is missing",
+        "no.such:x is missing",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("own", "whole", "smaller"),
+    [
+        ((256, [384, 384]), (256, 768), None),
+        ((256, [1536, 576]), (256, 2112), None),  # only the end of the whole weight is ragged
+        ((200, [72]), (200, 72), None),
+        ((256, [192, 192]), (256, 768), [64, 128]),
+        ((576, [576, 192, 192]), (576, 960), [64, 128]),
+        ((160, [256]), (1280, 256), [128, 32]),
+        ((48, [256]), (384, 256), None),  # the kernels have no groups of 16
+    ],
+)
+def test_shards_get_the_largest_blocks_that_they_do_not_cut(own, whole, smaller):
+    assert _cut_blocks.smaller_blocks((128, 128), *own, *whole) == smaller
+
+
+def loaded(layer, weight):
+    for parameter, tensor in zip((layer.codes, layer.scales), weight, strict=True):
+        parameter.weight_loader(parameter, tensor)
+    return _prepared.prepare(layer, [(layer.codes, layer.scales)], MX)
+
+
+def host_layer():
+    layer = types.SimpleNamespace(
+        **dict(zip(("codes", "scales"), stored(200, 320, MX, torch.uint8), strict=True))
+    )
+    layer.codes.weight_loader = layer.scales.weight_loader = torch.Tensor.copy_
+    return layer
+
+
+def test_a_prepared_layer_is_right_in_both_block_sizes_after_each_load():
+    layer, addresses = host_layer(), set()
+    for _ in range(2):
+        weight = stored(200, 320, MX, torch.uint8)
+        prepared = loaded(layer, weight)
+        wide = values(layer.codes, *prepared.scales(), (128, 128))
+        assert torch.equal(wide, values(layer.codes, layer.scales, MX))
+        assert oracle.relative_error(wide, values(*weight, MX)) < 1e-4
+        addresses.add(prepared.scales()[0].data_ptr())
+    assert len(addresses) == 1
+
+
+def test_a_reloaded_weight_that_wide_blocks_would_spoil_is_refused():
+    layer = host_layer()
+    [wide_scales] = loaded(layer, stored(200, 320, MX, torch.uint8)).scales()
+    codes, scales = stored(200, 320, MX, torch.uint8)
+    scales[0] -= 30
+    with pytest.raises(ValueError, match="would lose precision.*FP8BLK_PREPARE=0"):
+        loaded(layer, (codes, scales))
+    assert wide_scales.isnan().all()  # which a CUDA graph would read

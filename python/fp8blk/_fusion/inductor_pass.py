@@ -13,6 +13,11 @@ from .._config import DEFAULT
 from .rewrites import fuse
 
 
+def rewrites_id() -> tuple[bytes, int]:
+    """What the rewrites depend on besides the graph: their source, and FP8BLK_BACKEND."""
+    return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))), DEFAULT
+
+
 class FusionPass(CustomGraphPass):
     def __init__(self, earlier: Any = None, specialized_floats: bool = False) -> None:
         """The arguments are the settings as they were: `earlier` is a pass, a list of passes or None."""
@@ -34,8 +39,7 @@ class FusionPass(CustomGraphPass):
         ]
         if not all(ids):
             return None  # a pass without an id turns Inductor's cache off, with or without us
-        sources = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
-        return get_hash_for_files(sources), DEFAULT, *ids  # FP8BLK_BACKEND is in no graph
+        return *rewrites_id(), *ids
 
 
 def install() -> None:

@@ -81,10 +81,24 @@ def readers(node: Node) -> set[Node]:
 
 @dataclass(frozen=True)
 class RmsNorm:
+    """`terms` is the norm's input, or two tensors whose sum it is. `total` is that sum, if a node has it."""
+
     result: Node
-    x: Node
+    terms: tuple[Node, ...]
+    total: Node | None
     weight: Node
     eps: float
+
+
+def is_norm_weight(weight: Any, x: Node) -> bool:
+    """A weight that is computed, such as Gemma's 1 + w, would need a kernel of its own."""
+    return (
+        _is_float(x)
+        and _is_float(weight)
+        and weight.op in ("placeholder", "get_attr")
+        and value(x).dim() > 0
+        and same_sizes(value(weight).shape, value(x).shape[-1:])
+    )
 
 
 def _squared(node: Any) -> Any:
@@ -116,36 +130,30 @@ def find_rms_norm(node: Node) -> RmsNorm | None:
     for normalized, weight in _either_order(result, aten.mul.Tensor):
         for x, inverse_rms in _either_order(_uncast(normalized), aten.mul.Tensor):
             x, weight = _unwidened(x), _unwidened(weight)
-            if (
-                _is_float(x)
-                and _is_float(weight)
-                # A weight that is computed, such as Gemma's 1 + w, would need a kernel of its own.
-                and weight.op in ("placeholder", "get_attr")
-                and value(x).dim() > 0
-                and same_sizes(value(weight).shape, value(x).shape[-1:])
-                and (eps := _epsilon_of_inverse_rms(inverse_rms, x)) is not None
-            ):
-                return RmsNorm(result, x, weight, eps)
+            if is_norm_weight(weight, x) and (eps := _epsilon_of_inverse_rms(inverse_rms, x)) is not None:
+                return norm_of(result, x, weight, eps)
     return None
 
 
-def find_residual_sum(node: Node) -> tuple[Node, Node] | None:
-    """The terms of a sum that `rms_norm_quantize` can make: no broadcast, no promotion, the same strides."""
-    for x, residual in _either_order(node, aten.add.Tensor):
-        total = value(node)
-        packed = all(
-            statically_known_true(total.shape[dim] == 1)
-            or statically_known_true(total.stride(dim) == math.prod(total.shape[dim + 1 :]))
-            for dim in range(total.dim())
-        )
-        if packed and all(
-            _is_float(term)
-            and value(term).dtype == total.dtype
-            and same_sizes(value(term).shape, total.shape)
-            for term in (x, residual)
-        ):
-            return x, residual
-    return None
+def is_plain_sum(total: Tensor, terms: Sequence[Any]) -> bool:
+    """Whether `rms_norm_quantize` can make this sum: no broadcast, no promotion, the same strides."""
+    packed = all(
+        statically_known_true(total.shape[dim] == 1)
+        or statically_known_true(total.stride(dim) == math.prod(total.shape[dim + 1 :]))
+        for dim in range(total.dim())
+    )
+    return packed and all(
+        _is_float(term) and value(term).dtype == total.dtype and same_sizes(value(term).shape, total.shape)
+        for term in terms
+    )
+
+
+def norm_of(result: Node, x: Node, weight: Node, eps: float) -> RmsNorm:
+    """With the residual addition that makes x, if there is one."""
+    terms = _arguments(x, aten.add.Tensor)
+    if terms and is_plain_sum(value(x), terms):
+        return RmsNorm(result, terms, x, weight, eps)
+    return RmsNorm(result, (x,), None, weight, eps)
 
 
 def _silu_input(node: Any) -> Any:

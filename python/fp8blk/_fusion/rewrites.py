@@ -10,12 +10,15 @@ from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node, map_arg
 
 from .._backends.choice import leaves_activations_unquantized
+from .._formats import activation_group
 from .._ops.registry import defaults_of
 from ..nn._experts import FUSED_GROUP_SIZES
 from . import patterns
 from .patterns import RmsNorm, SiluMul, aten, value
 
 ops = torch.ops.fp8blk
+
+FindNorm = Callable[[Node], RmsNorm | None]
 
 
 def _by_name(call: Any) -> dict[str, Any]:
@@ -59,10 +62,13 @@ def _with_rows_of(graph: Graph, node: Node, like: Node | None) -> Node:
     return _add(graph, aten.reshape.default, node, [*leading, _size(graph, node, -1)])
 
 
-def _sole_producer(x: Node, group_size: int, consumers: list[Node]) -> RmsNorm | SiluMul | None:
+def _sole_producer(
+    x: Node, group_size: int, consumers: list[Node], find_norm: FindNorm
+) -> RmsNorm | SiluMul | None:
     """What can be fused into x's quantizer. A result that anything else reads would be computed twice."""
     rows = patterns.rows_behind(x)
-    producer = patterns.find_rms_norm(rows) or patterns.find_silu_mul(rows)
+    norm = find_norm(rows) if group_size != -1 else None  # the fused norm has no kernel for whole rows
+    producer = norm or patterns.find_silu_mul(rows)
     if producer and group_size in FUSED_GROUP_SIZES and patterns.readers(producer.result) <= set(consumers):
         return producer
     return None
@@ -76,16 +82,15 @@ def _quantize(
         op, source = (ops.silu_mul_quantize, producer.gate_up) if producer else (ops.quantize, x)
         return _results(graph, _add(graph, op.default, _with_rows_of(graph, source, like), **keywords))
 
-    terms = patterns.find_residual_sum(producer.x)
-    first, *residual = (_with_rows_of(graph, term, like) for term in terms or [producer.x])
+    first, *residual = (_with_rows_of(graph, term, like) for term in producer.terms)
     op = ops.rms_norm_quantize
     codes, scales, total = _results(
         graph, _add(graph, op.default, first, producer.weight, *residual, norm_eps=producer.eps, **keywords)
     )
-    if terms:
-        total = _with_rows_of(graph, total, terms[0])
+    if producer.total is not None:
+        total = _with_rows_of(graph, total, producer.terms[0])
         # Earlier readers keep the addition. Usually they are only the norm's own steps, which are now dead.
-        producer.x.replace_all_uses_with(total, delete_user_cb=lambda user: user > total)
+        producer.total.replace_all_uses_with(total, delete_user_cb=lambda user: user > total)
     return [codes, scales]
 
 
@@ -104,12 +109,15 @@ def _linear_key(given: dict[str, Any]) -> Any:
         return None
     if leaves_activations_unquantized(given["options"], value(given["w"]).device):
         return None
-    return patterns.rows_behind(given["x"]), given["block_size"][1], given["scale_format"]
+    group_size, scale_format = activation_group(value(given["w"]), given["block_size"]), given["scale_format"]
+    if group_size != given["block_size"][1] and scale_format == "ue8m0":
+        scale_format = "pow2"  # the same values; `gemm` takes packed scales only for groups of bk
+    return patterns.rows_behind(given["x"]), group_size, scale_format
 
 
-def _rewrite_linears(graph: Graph, calls: list[Node]) -> bool:
+def _rewrite_linears(graph: Graph, calls: list[Node], find_norm: FindNorm) -> bool:
     x, group_size, scale_format = _linear_key(_by_name(calls[0]))
-    producer = _sole_producer(x, group_size, calls)
+    producer = _sole_producer(x, group_size, calls, find_norm)
     if producer is None and len(calls) == 1:
         return False
     with graph.inserting_before(calls[0]):
@@ -129,10 +137,10 @@ def _rewrite_linears(graph: Graph, calls: list[Node]) -> bool:
     return True
 
 
-def _rewrite_quantizers(graph: Graph, calls: list[Node]) -> bool:
+def _rewrite_quantizers(graph: Graph, calls: list[Node], find_norm: FindNorm) -> bool:
     keywords = _by_name(calls[0])
     x = keywords.pop("x")
-    producer = _sole_producer(x, keywords["group_size"], calls)
+    producer = _sole_producer(x, keywords["group_size"], calls, find_norm)
     # Results that the caller gets must not become one tensor.
     items = [item for call in calls for item in call.users]
     is_returned = any(reader.op == "output" for item in items for reader in patterns.readers(item))
@@ -160,7 +168,7 @@ def _join_product_and_activation(graph: Graph, call: Node) -> bool:
         return False
     del operands["out_dtype"]
     tensors = [operands.pop(name) for name in ("a", "a_scales", "w", "w_scales", "bias")]
-    storage = {name: given[name] for name in ("scale_format", "scale_layout")}
+    storage = {name: given[name] for name in given if name not in ("x", *usual)}
     with graph.inserting_before(product):  # a later step may write into its operands
         op, dtype = ops.gemm_silu_mul_quantize.default, value(product).dtype
         call.replace_all_uses_with(_add(graph, op, *tensors, product_dtype=dtype, **operands, **storage))
@@ -177,13 +185,16 @@ def _spell_out_dtypes(graph: Graph) -> None:
                     call.update_kwarg(name, given)
 
 
-def fuse(graph: Graph) -> None:
+def fuse(graph: Graph, find_norm: FindNorm = patterns.find_rms_norm) -> None:
+    """`find_norm` is for a host whose graphs have norms as ops of its own."""
     # Export adds these to every cast. They would count as readers, and Inductor drops them later anyway.
     for check in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(check)
     quantizers = _sharers(graph, ops.quantize, lambda given: tuple(given.values()))
-    changes = [_rewrite_quantizers(graph, calls) for calls in quantizers]
-    changes += [_rewrite_linears(graph, calls) for calls in _sharers(graph, ops.linear, _linear_key)]
+    changes = [_rewrite_quantizers(graph, calls, find_norm) for calls in quantizers]
+    changes += [
+        _rewrite_linears(graph, calls, find_norm) for calls in _sharers(graph, ops.linear, _linear_key)
+    ]
     if any(changes):
         graph.eliminate_dead_code()  # or the steps that were replaced would count as readers
     activations = graph.find_nodes(op="call_function", target=ops.silu_mul_quantize.default)

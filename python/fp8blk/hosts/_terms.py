@@ -5,12 +5,21 @@ import functools
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from .. import _config
-from .._backends.choice import why_unavailable
+from .._activation import Activation
+from .._backends.choice import LIBRARY_BACKENDS, why_unavailable
+from .._backends.native import why_not_unasked
 from ._plugins import log
 
 MX_BLOCK = (1, 32)
+GPT_OSS_ACTIVATION = Activation("silu", 7.0, 1.702, 1.0)
+
+
+@functools.cache
+def say_once(words: str) -> None:
+    log.warning(words)
 
 
 def _why_not_on(device: torch.device) -> str:
@@ -20,9 +29,8 @@ def _why_not_on(device: torch.device) -> str:
     if backend != "auto":
         return why_unavailable(backend, device)
     # The host's tuned kernels are not traded for a portable backend unasked.
-    if why_unavailable("native", device):
-        return "this fp8blk has no native kernels for it; see `fp8blk info`, and name one in FP8BLK_BACKEND"
-    return ""
+    reason = why_not_unasked(device)
+    return reason and f"{reason}. See `fp8blk info`; FP8BLK_BACKEND can name a backend to use all the same"
 
 
 @functools.cache
@@ -37,11 +45,23 @@ def why_not_here() -> str:
     return reason
 
 
+@functools.cache
+def runs_natively() -> bool:
+    """Routing and the rotary embedding have no other fast backend, so under one they stay the host's."""
+    return _config.options_of(_config.DEFAULT).backend in ("auto", *LIBRARY_BACKENDS) and not why_not_here()
+
+
 def why_not_block(block_size: Sequence[int]) -> str:
     bn, bk = block_size
     if bn < 1 or bk < 1 or bk % 32:
         return f"its blocks are {bn} x {bk}, and fp8blk takes those whose width is a multiple of 32"
     return ""
+
+
+def separate_gate_and_up(*stacks: Tensor | None) -> None:
+    """gpt-oss interleaves their rows. This puts gate's first, in place and with one expert's memory."""
+    for matrix in (matrix for stack in stacks if stack is not None for matrix in stack.data):
+        matrix.copy_(torch.cat([matrix[0::2], matrix[1::2]]))
 
 
 def invariant_if(is_asked: bool) -> contextlib.AbstractContextManager[None]:

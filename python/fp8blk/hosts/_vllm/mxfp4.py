@@ -1,0 +1,69 @@
+# mypy: disable-error-code="import-not-found"
+"""MXFP4 experts, as DeepSeek V4 and gpt-oss have them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.oracle import mxfp4 as oracle
+from vllm.model_executor.layers.quantization import mxfp4
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kMxfp4Static
+
+from ..._activation import Activation
+from .._terms import GPT_OSS_ACTIVATION, MX_BLOCK, say_once, separate_gate_and_up
+from .experts import Fp8blkExperts
+
+
+class Fp8blkMxfp4Experts(Fp8blkExperts):
+    @staticmethod
+    def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
+        return bool(weight_key == kMxfp4Static and activation_key == kFp8Dynamic128Sym)
+
+    @staticmethod
+    def activation_for(kind: Any, *swiglu: Any) -> Activation | None:
+        if kind is MoEActivation.SWIGLUOAI:
+            is_usual = all(
+                given in (None, usual) for given, usual in zip(swiglu, GPT_OSS_ACTIVATION[1:], strict=True)
+            )
+            return GPT_OSS_ACTIVATION if is_usual or swiglu == (None, 1, 0) else None
+        return Fp8blkExperts.activation_for(kind, *swiglu)
+
+    @staticmethod
+    def prepare_mxfp4_weights(layer: Any, *weights_and_activation_key: Any) -> tuple[Any, ...]:
+        return weights_and_activation_key[:-1]
+
+    @torch.no_grad()
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.moe_config.activation is MoEActivation.SWIGLUOAI:
+            separate_gate_and_up(layer.w13_weight, self.w1_scale, self.w1_bias)
+
+    def scales(self) -> tuple[Tensor, Tensor, tuple[int, int]]:
+        return self.w1_scale, self.w2_scale, MX_BLOCK
+
+
+def _ours_first(select: Callable[..., Any]) -> Callable[..., Any]:
+    def select_backend(config: Any, *args: Any, **kwargs: Any) -> Any:
+        if (
+            config.moe_backend in ("auto", "fp8blk")
+            and not oracle._user_moe_activation_override_is_set()
+            and oracle.Mxfp4MoEKernelOracle.maybe_skip_for_requantization_source() is None
+        ):
+            scheme = (kMxfp4Static, kFp8Dynamic128Sym, config.activation_format)
+            is_supported, reason = Fp8blkMxfp4Experts.is_supported_config(Fp8blkMxfp4Experts, config, *scheme)
+            if is_supported:
+                # Under this name vLLM leaves the weights as the checkpoint has them.
+                return oracle.Mxfp4MoeBackend.EMULATION, Fp8blkMxfp4Experts
+            if config.moe_backend == "fp8blk":
+                raise ValueError(f"MoE backend 'fp8blk' does not support these MXFP4 experts: {reason}")
+            say_once(f"fp8blk leaves the MXFP4 experts to vLLM: {reason}")
+        return select(config, *args, **kwargs)
+
+    return select_backend
+
+
+def install() -> None:
+    """The choice for MXFP4 does not ask the platform."""
+    mxfp4.select_mxfp4_moe_backend = _ours_first(mxfp4.select_mxfp4_moe_backend)
+    mxfp4.select_deepseek_v4_mxfp4_moe_backend = _ours_first(mxfp4.select_deepseek_v4_mxfp4_moe_backend)

@@ -50,7 +50,7 @@ EXPERTS = (
 )
 
 # Each of those layers is tried with a number of rows from each range.
-ROW_RANGES = ((1, 16), (17, 64), (65, 160), (161, 600), (601, 1500), (1501, 6000))
+ROW_RANGES = ((1, 2), (3, 16), (17, 64), (65, 160), (161, 600), (601, 1500), (1501, 6000))
 # Only against a narrow weight do still more rows change the best plan.
 NARROW, LONG_PREFILLS = 1152, (6000, 8192, 12000, 16384, 32768)
 MOST_PRODUCTS = 6e11  # larger problems take long, and get the same plans

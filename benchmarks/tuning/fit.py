@@ -63,7 +63,7 @@ def write(constants: dict[str, Any], weights: dict[str, Any]) -> None:
     kinds = re.findall(r"\w+", declaration("variants.h", "enum class Kind"))
     columns = constants["block"], constants["tile"], weights["of_variant"]
     rows = [
-        [[f"Kind::{kinds[variant.kind]}", variant.tokens, variant.weights, variant.buffers]]
+        [[f"Kind::{kinds[variant.kind]}", variant.tokens, variant.weights, variant.buffers, variant.parts]]
         + [column[index] for column in columns]
         for index, variant in enumerate(host.variants)
         if host.swept_variant(index) == index

@@ -48,6 +48,7 @@ EXPERTS = (
     (64, 512, 7168),
     (64, 7168, 256),
 )
+FINE_BLOCKS = ((128, 64), (32, 32))
 
 # Each of those layers is tried with a number of rows from each range.
 ROW_RANGES = ((1, 2), (3, 16), (17, 64), (65, 160), (161, 600), (601, 1500), (1501, 6000))
@@ -107,7 +108,12 @@ def problems(chooser: random.Random) -> Iterator[Problem]:
             yield from _dense(m, n, k, chooser.choice((24, 64, 100, 112, 116, 120, 128)))
         for m in LONG_PREFILLS if n <= NARROW else ():
             yield from _dense(m, n, k)
+        for least, most in ROW_RANGES:
+            for block in FINE_BLOCKS:
+                m = min(rows(least, most), MOST_VALUES // n, int(MOST_PRODUCTS / 2 / n / k))
+                yield Problem(0, 1, m, n, k, *block, quantize=chooser.choice((0, 1, 1)))
     for batches, n, k in EXPERTS:
+        yield from (Problem(2, batches, rows(2, 400), n, k, *block) for block in FINE_BLOCKS)
         for m in (2, 4, 8, 16, 32, 64, 128, 256, 1024):
             if batches * m <= 1 << 15:  # what the sweep has memory for
                 yield Problem(chooser.choice((1, 2)) if m < 1024 else 2, batches, m, n, k)
@@ -123,4 +129,4 @@ def problems(chooser: random.Random) -> Iterator[Problem]:
                 continue
             yield from _dense(m, n, k)
             if chooser.random() < 0.1:
-                yield Problem(0, 1, m, n, k, 1, chooser.choice((32, 128)))
+                yield Problem(0, 1, m, n, k, 1, chooser.choice((32, 64, 128)))

@@ -83,7 +83,7 @@ PYBIND11_MODULE(fp8blk_host, module) {
       .def_readonly("buffers", &Variant::buffers)
       .def_property_readonly("kind", [](const Variant& variant) { return int(variant.kind); })
       .def_readonly("math_groups", &Variant::math_groups)
-      .def_property_readonly("parts", &Variant::parts)
+      .def_readonly("parts", &Variant::parts)
       .def_property_readonly("quantizes", &Variant::quantizes)
       .def_property_readonly("weights_per_scale", &Variant::weights_per_scale);
   module.attr("variants") = std::vector<Variant>(std::begin(kVariants), std::end(kVariants));

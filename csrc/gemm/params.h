@@ -26,11 +26,12 @@ struct GemmShape {
   // end row and weight of each. Runs do not overlap.
   int listed_runs = 0;
   bool swiglu = false;  // the weight is gate and then up, and `out` takes the codes of their activation
+  bool repeats_scales = false;  // all of a weight row's groups have one scale, as after `prepare_weight`
 
   FP8BLK_HOST_DEVICE int k_blocks() const { return ceil_div(k, kBlockK); }
   // Whether each weight row has one scale, which then multiplies its finished sums.
   FP8BLK_HOST_DEVICE bool scales_columns() const {
-    return block_k >= k && k > kBlockK && block_n < n && block_n % 128 != 0;
+    return (block_k >= k || repeats_scales) && k > kBlockK && block_n < n && block_n % 128 != 0;
   }
   bool operator==(const GemmShape&) const = default;
 };

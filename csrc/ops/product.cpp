@@ -72,6 +72,8 @@ Product::Product(Call& call, Routing routing, int64_t m, const Tensor& w, const 
   if (m == 0 || w.numel() == 0) return;
   params.w = call.codes_for_tma(w);
   params.w_scales = call.scales_for_gemm(w_scales, shape.block_n);
+  params.shape.repeats_scales = params.w_scales.column_stride == 0 && shape.block_k == kBlockK &&
+                                params.w_scales.element != Element::kPackedExponents;
 }
 
 void Product::expect(int64_t batches, int64_t rows) {

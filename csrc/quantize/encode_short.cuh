@@ -55,13 +55,13 @@ class ShortEncoder {
   float high_, low_;
 };
 
-// Quantizes groups of kBlockK values, which each lie in neighbouring lanes. The whole warp must call.
-template <Element kElement>
+// Quantizes groups of kGroup values, which each lie in neighbouring lanes. The whole warp must call.
+template <Element kElement, int kGroup = kBlockK>
 __device__ __forceinline__ QuantizedStrip quantize_short_strip(const RawStrip<kElement>& raw,
                                                                ScaleFormat format) {
   uint32_t magnitudes = largest_magnitudes(raw);
 #pragma unroll
-  for (int distance = 1; distance < kBlockK / kStrip; distance *= 2)
+  for (int distance = 1; distance < kGroup / kStrip; distance *= 2)
     magnitudes = larger_magnitudes<kElement>(magnitudes, __shfl_xor_sync(~0u, magnitudes, distance));
   const ShortEncoder<kElement> encoder(magnitudes, format);
   return {encoder.encode(raw), encoder.scale};

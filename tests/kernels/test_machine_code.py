@@ -88,9 +88,11 @@ def test_no_variant_spills(kernels):
 
 
 def test_a_block_of_wgmmas_is_awaited_once(kernels):
-    """Only the variants for fine groups promote after each one."""
-    ratios = [count(code, "QGMMA") / count(code, "WARPGROUP.DEPBAR") for code in kernels.values()]
-    assert sum(ratio < 3 for ratio in ratios) <= 2
+    """Or once for each of its parts, which follow the registers in a variant's row."""
+    table = (Path(__file__).parents[2] / "csrc/sm90/fp8_gemm/plan/variants.h").read_text()
+    parts = [int([*row.split(","), 1][6]) for row in re.findall(r"\{Kind::\w+,(.*)\},", table)]
+    for variant, code in kernels.items():
+        assert parts[variant] * count(code, "QGMMA") >= 3 * count(code, "WARPGROUP.DEPBAR"), variant
 
 
 def test_descriptors_stay_in_uniform_registers(kernels):

@@ -1,5 +1,7 @@
 """The usual product runs a specialized sm90 kernel, which must give the bits of the general one."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -33,15 +35,16 @@ def test_every_specialized_path_equals_the_general_one(part):
     assert paths
     for path, cases in paths:
         for case in cases:
-            a, w = random_pair((case.m, case.k), (case.n, case.k), "cuda")
+            a, w = random_pair((case.m, case.k), (case.n, case.k), "cuda", case.block_size)
+            product, bk = partial(getattr(fp8blk, case.op), block_size=case.block_size), case.block_size[1]
             tokens, values = a[:2], a.values
             if case.op == "linear":
                 tokens = (a.values.bfloat16(),)
-                values = oracle.values(*fp8blk.quantize(*tokens), (1, 128))
+                values = oracle.values(*fp8blk.quantize(*tokens, bk), (1, bk))
             with fp8blk.config(num_sms=case.num_sms):
                 spoil_next_result(case.m, case.n, dtype=torch.bfloat16, device="cuda")
-                specialized = getattr(fp8blk, case.op)(*tokens, *w[:2])
-                general = getattr(fp8blk, case.op)(*tokens, *for_the_general_kernel(w))
+                specialized = product(*tokens, *w[:2])
+                general = product(*tokens, *for_the_general_kernel(w))
             assert_same_bits(specialized, general, f"{path}, {case}")
             assert_product(specialized, values, w.values, note=f"{path}, {case}")
 

@@ -91,6 +91,26 @@ def test_one_scale_a_row_leaves_activations_in_groups(device, m):
     assert ((out - expected).abs() <= 1e-3 * terms + expected.abs() / 200).all()
 
 
+@pytest.mark.parametrize("tokens", [3, 60, 900])
+def test_moe_with_one_scale_a_row(device, tokens):
+    def experts(n, k):
+        values = torch.randn(3 * n, k, device=device) / k**0.5
+        values[::50] *= 1e-6
+        codes, scales, _ = (part.unflatten(0, (3, n)) for part in quantized(values, MXFP8))
+        return fp8blk.prepare_weight(codes, scales, MXFP8)
+
+    w13, w2 = experts(512, 384), experts(384, 256)
+    assert w13[2] == w2[2] == (1, 128)
+    x, ids = torch.randn(tokens, 384, device=device).bfloat16(), torch.randint(3, (tokens, 2), device=device)
+    weights = torch.rand(tokens, 2, device=device)
+    with fp8blk.config(batch_invariant=True):
+        out = fp8blk.moe(x, *w13[:2], *w2[:2], ids, weights, block_size=(1, 128))
+        first = fp8blk.moe(x[:1], *w13[:2], *w2[:2], ids[:1], weights[:1], block_size=(1, 128))
+    expected = oracle.moe(x, oracle.values(*w13), oracle.values(*w2), ids, weights, 128).sum(1)
+    assert oracle.relative_error(out, expected) <= 1.5e-2
+    oracle.assert_same_bits(first, out[:1])
+
+
 def test_a_zero_blocks_scale_costs_its_neighbours_nothing(device):
     w = quantized(torch.randn(128, 128, device=device), MXFP8)
     oracle.bits(w.codes)[3, :32], w.scales[3, 0], w.values[3, :32] = 0, 254, 0

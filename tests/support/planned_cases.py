@@ -13,8 +13,9 @@ import fp8blk
 from fp8blk._library import describe_plan
 
 H100 = -1
-_SURVEYED = 40_000
-_BLOCK_SIZES = ((128, 128),) * 6 + ((1, 128), (1, 32), (32, 32), (64, 128), (128, 64), (1, -1), (-1, -1))
+_SURVEYED = 48_000
+_FINE_BLOCKS = ((128, 64), (128, 64), (64, 64), (1, 64), (32, 32), (16, 32), (1, 32))
+_BLOCK_SIZES = ((128, 128),) * 8 + ((1, 128), (64, 128), (1, -1), (-1, -1)) + _FINE_BLOCKS
 _NUM_SMS = (None, None, None, 2, 4, 8, 24)  # with few SMs, small problems get the plans of large ones
 _LONGEST_RING = 16 * 128  # values of K that the most stages hold
 
@@ -83,7 +84,7 @@ def cases_by_path(device):
 
 def can_be_specialized(case):
     """Given fp32 scales, a bf16 result and no bias."""
-    return case.block_size == (128, 128) and case.n % 8 == 0 and case.k > 128
+    return case.block_size in ((128, 128), (128, 64)) and case.n % 8 == 0 and case.k > 128
 
 
 @functools.cache

@@ -18,8 +18,7 @@ Kernels kernels_of(int variant) {
 }
 
 ScaleGroups scale_groups(const GemmShape& shape, const Variant& variant) {
-  return {Divisor(ceil_div(shape.block_k, kBlockK / variant.parts())),
-          uint32_t((shape.k - 1) / shape.block_k)};
+  return {Divisor(ceil_div(shape.block_k, variant.part_k())), uint32_t((shape.k - 1) / shape.block_k)};
 }
 
 // The tiles' boxes are all whole, so the M tail's can take the place of the last.
@@ -90,7 +89,7 @@ void describe_token_scales(Arguments& args, TensorMaps& maps) {
                              scales.element != Element::kPackedExponents;
   args.has_scale_columns = !variant.quantizes() && scales.element == Element::kFloat32 &&
                            scales.row_stride == sizeof(float) &&
-                           (shape.block_k == kBlockK / variant.parts() || shape.block_k >= shape.k);
+                           (shape.block_k == variant.part_k() || shape.block_k >= shape.k);
   const int batches = shape.routing == Routing::kGrouped ? 1 : shape.batches;
   const View columns{scales.data, batches > 1 ? scales.batch_stride : 0, scales.column_stride,
                      scales.row_stride};
@@ -98,10 +97,10 @@ void describe_token_scales(Arguments& args, TensorMaps& maps) {
                           columns.has_aligned_rows(4) && columns.row_stride > 0 &&
                           (batches == 1 || columns.batch_stride > 0);
   if (!args.has_a_scales_map) return;
-  encode_tensor_map(maps.a_scales, columns,
-                    {CU_TENSOR_MAP_DATA_TYPE_FLOAT32, shape.m, args.groups.last + 1, batches, variant.tokens,
-                     variant.chunk_blocks() * variant.parts(), CU_TENSOR_MAP_SWIZZLE_NONE,
-                     CU_TENSOR_MAP_L2_PROMOTION_NONE});
+  encode_tensor_map(
+      maps.a_scales, columns,
+      {CU_TENSOR_MAP_DATA_TYPE_FLOAT32, shape.m, args.groups.last + 1, batches, variant.tokens,
+       variant.chunk_blocks() * variant.parts, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_NONE});
 }
 
 }  // namespace

@@ -148,7 +148,7 @@ template <class T>
 __global__ void __maxnreg__(T::kLaunchRegisters)
     specialized_gemm_kernel(const __grid_constant__ SpecializedArguments specialized,
                             const __grid_constant__ TensorMaps maps) {
-  run_warps<T>(specialized.expanded(T::kSwapAB), maps);
+  run_warps<T>(specialized.expanded(T::kSwapAB, kBlockK / T::kParts), maps);
 }
 
 template <class T>

@@ -51,7 +51,7 @@ class Mainloop {
       for (int block = 0; block < blocks; ++block) {
         if (block > 0 && block % T::kChunkBlocks == 0) operands_.release_chunk(), operands_.acquire_chunk();
         const uint32_t stage = operands_.acquire();
-        ping_pong_.wait(), ping_pong_.pass();
+        for (int part = 0; part < T::kParts; ++part) ping_pong_.wait(), ping_pong_.pass();
         operands_.release(stage);
       }
     }
@@ -77,7 +77,7 @@ class Mainloop {
   static constexpr bool kAcquiresAhead =
       T::kBuffers == 1 && !T::kQuantizes && T::kMmaColumns >= 112 && T::kTokens * T::kWeights > 128 * 128;
   // ptxas puts the other buffer's promotion right after the first wgmma, where a long one holds up the rest.
-  static constexpr bool kPromotesLast = T::kBuffers > 1 && T::kMmaColumns >= 112;
+  static constexpr bool kPromotesLast = T::kBuffers > 1 && T::kMmaColumns >= 112 && T::kParts == 1;
 
   __device__ __forceinline__ void begin_tile(Accumulator<T>& sum) const {
 #pragma unroll

@@ -78,7 +78,8 @@ class Operands {
   // and so must have acquired it.
   __device__ __forceinline__ PartialScales<T> scales(uint32_t stage, int slab, int part) const {
     PartialScales<T> scales;
-    scales.load(token_scales_ + (T::kQuantizes ? stage * (T::kTokens / kStep) : part * T::kTokens),
+    const uint32_t made = stage * (T::kParts * T::kTokens / kStep) + unsigned(part) % T::kParts * T::kTokens;
+    scales.load(token_scales_ + (T::kQuantizes ? made : part * T::kTokens),
                 weight_scales_ + part * T::kWeightScaleSlots, slab);
     return scales;
   }

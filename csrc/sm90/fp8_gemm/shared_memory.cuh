@@ -48,9 +48,9 @@ struct Shared {
   __device__ __forceinline__ float* m_tail_scales(int chunk) const {
     return weight_scales(chunk) + T::kMTailScalesAt;
   }
-  // The token scales that the quantizer warps made.
+  // The token scales that the quantizer warps made, part by part.
   __device__ __forceinline__ float* made_scales(int stage) const {
-    return reinterpret_cast<float*>(stages() + layout.made_scales) + stage * T::kTokens;
+    return reinterpret_cast<float*>(stages() + layout.made_scales) + stage * T::kParts * T::kTokens;
   }
   __device__ __forceinline__ float* bias(int slot) const {
     return reinterpret_cast<float*>(stages() + layout.columns) + slot * 2 * T::kSlabWeights;

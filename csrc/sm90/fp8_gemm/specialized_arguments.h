@@ -9,7 +9,7 @@ namespace fp8blk::sm90::fp8 {
 
 class SpecializedArguments {
  public:
-  // One weight with fp32 scales for blocks of 128 x 128, and a bf16 result with no bias.
+  // One weight with fp32 scales for blocks of 128 x 128 or 128 x 64, and a bf16 result with no bias.
   static bool can_stand_for(const Arguments& args) {
     const Variant& variant = kVariants[args.plan.variant];
     const GemmParams& params = args.params;
@@ -18,7 +18,7 @@ class SpecializedArguments {
         variant.quantizes() || (variant.swap_ab() ? params.a_scales.element == Element::kFloat32
                                                   : args.has_a_scales_map && !args.has_one_token_scale);
     return variant.has_specialized_form() && args.has_first_wave && usual_tokens &&
-           shape.block_n == kBlockK && shape.block_k == kBlockK &&
+           shape.block_n == kBlockK && shape.block_k == variant.part_k() &&
            params.w_scales.element == Element::kFloat32 && params.w_scales.column_stride == sizeof(float) &&
            !args.has_columns && params.out.element == Element::kBFloat16 && shape.n % 8 == 0;
   }
@@ -63,7 +63,7 @@ class SpecializedArguments {
         scheduler_(args.scheduler) {}
 
   // Never in memory: the compiler keeps each member as the constant or the parameter that it is given here.
-  FP8BLK_HOST_DEVICE Arguments expanded(bool swap_ab) const {
+  FP8BLK_HOST_DEVICE Arguments expanded(bool swap_ab, int block_k) const {
     const unsigned k = k_;
     return {
         .first_wave = first_wave_,
@@ -87,9 +87,9 @@ class SpecializedArguments {
                  .stream_weights = stream_weights_,
                  .quantizers_share_blocks = quantizers_share_blocks_},
         .layout = {.staging = staging_at_, .scales = scales_at_, .made_scales = made_scales_at_},
-        .groups = {Divisor(1), (k - 1) / kBlockK},
+        .groups = {Divisor(1), (k - 1) / block_k},
         .block_n = Divisor(kBlockK),
-        .params = {.shape = {first_wave_.rows(), 8 * eighth_of_n_, k_, 1, kBlockK, kBlockK},
+        .params = {.shape = {first_wave_.rows(), 8 * eighth_of_n_, k_, 1, kBlockK, block_k},
                    .a = {.element = token_element_},
                    .a_scales = {a_scales_, 0, a_scales_row_stride_, a_scales_column_stride_},
                    .w = {w_, 0, w_row_stride_, 1, Element::kE4M3},

@@ -19,7 +19,7 @@ struct Traits {
   static constexpr bool kPaired = kVariant.paired();
   static constexpr bool kMayStream = kVariant.may_stream();
   static constexpr bool kHalves = kVariant.weight_halves() > 1;
-  static constexpr int kParts = kVariant.parts();
+  static constexpr int kParts = kVariant.parts;
   static constexpr int kBuffers = kVariant.buffers;
 
   static constexpr int kMathGroups = kVariant.math_groups;
@@ -53,6 +53,7 @@ struct Traits {
                 kMmaColumns % 16 == 0);
   static_assert(kCodeBytes % 1024 == 0);  // the swizzle's period
   static_assert(!kPaired || (kTokens == kSlabRows && kMathGroups == 2));
+  static_assert(kParts == 1 || !(kMTail || kSwiglu || kPaired));
   static_assert(!kMTail || (kWeights >= kSlabRows && kWeightsPerScale % 16 == 0));
   static_assert(kLaunchRegisters % 8 == 0 && kLaunchRegisters * kVariant.threads() <= 65536);
 

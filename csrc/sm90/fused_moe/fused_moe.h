@@ -47,7 +47,7 @@ constexpr int kScaleRowMultiple = 32;
 
 // Promotions in a K block. They are those of the GEMM, so that both give the same bits.
 constexpr int kMaxParts = 4;
-inline int parts_of(const GemmShape& shape) { return shape.block_k < kBlockK ? kMaxParts : 1; }
+inline int parts_of(const GemmShape& shape) { return greatest(kBlockK / shape.block_k, 1); }
 
 // Whether the tokens' one group is wider than a tile of activations.
 inline bool has_whole_rows(const GemmShape& shape) { return shape.block_k > kBlockK; }

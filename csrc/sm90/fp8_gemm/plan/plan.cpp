@@ -21,8 +21,14 @@ bool has_unquantized_matrix(const Request& request) {
 }
 
 // Whether the quantizing variants and the streaming quantizer can make the tokens.
-bool has_plain_tokens(const Request& request) {
-  return has_unquantized_matrix(request) && !request.scale_is_given && request.shape.block_k == kBlockK;
+bool has_plain_tokens(const Request& request, const Variant& variant) {
+  return has_unquantized_matrix(request) && !request.scale_is_given &&
+         request.shape.block_k == variant.part_k();
+}
+
+// The fewest promotions in a K block of which none spans two groups. More would give other bits.
+int parts_of(const GemmShape& shape) {
+  return shape.block_k >= shape.k ? 1 : kBlockK / std::gcd(shape.block_k, kBlockK);
 }
 
 // Dense weights of which L2 can take only the start while the kernel before runs.
@@ -42,14 +48,15 @@ bool serves(const Variant& variant, const Request& request) {
   // An expert may get half as many rows again as expected, and its weights pass once for each of its tiles.
   const bool too_few = shape.routing != Routing::kDense && request.expected_m > variant.tokens * 2 / 3;
   if (variant.kind == Kind::kSwapAB && too_few) return false;
-  const bool fine_groups = shape.block_k % kBlockK != 0 && shape.block_k < shape.k;
+  if (variant.parts != parts_of(shape)) return false;
   const bool any_tile = shape.block_n >= shape.n || shape.scales_columns();
-  if (variant.kind == Kind::kRowScales && (shape.block_n % kSlabRows == 0 || any_tile)) return false;
-  if ((variant.parts() > 1) != fine_groups) return false;
-  if (variant.paired() &&
-      !(request.scale_is_given ? has_unquantized_matrix(request) : has_plain_tokens(request)))
+  if (variant.kind == Kind::kRowScales && (shape.block_n % variant.least_block_n() == 0 || any_tile))
     return false;
-  if (variant.kind == Kind::kQuantizing && (!has_plain_tokens(request) || shape.m > kMaxRowsQuantizedInside))
+  if (variant.paired() &&
+      !(request.scale_is_given ? has_unquantized_matrix(request) : has_plain_tokens(request, variant)))
+    return false;
+  if (variant.kind == Kind::kQuantizing &&
+      (!has_plain_tokens(request, variant) || shape.m > kMaxRowsQuantizedInside))
     return false;
   return any_tile || shape.block_n % variant.weights_per_scale() == 0;
 }
@@ -132,7 +139,8 @@ bool complete_with_m_tail(Plan& plan, Request request, const Capacity& capacity)
 // the last wave: they start last, and so have a tile less.
 void add_streaming(std::vector<Plan>& plans, Plan plan, const Request& request, const Capacity& capacity) {
   const GemmShape& shape = request.shape;
-  if (!has_plain_tokens(request) || request.num_sms > 0 || !kVariants[plan.variant].may_stream()) return;
+  const Variant& variant = kVariants[plan.variant];
+  if (!has_plain_tokens(request, variant) || request.num_sms > 0 || !variant.may_stream()) return;
   if (plan.cluster_size() > 2 || plan.splits > 1 || shape.m <= 256) return;
   if (shape.n > kMaxStreamedColumns) return;
   if (plan.token_stream(shape).count() > kMaxPieces) return;
@@ -210,6 +218,7 @@ std::string Policy::describe_variant(const Plan& plan) {
   text << "sm90 variant " << plan.variant << ": tiles of " << variant.tokens << " tokens x "
        << variant.weights << " weights";
   if (variant.swap_ab()) text << ", swap-AB";
+  if (variant.parts > 1) text << ", promoting every " << variant.part_k();
   if (variant.has_m_tail()) text << ", M tail";
   if (variant.swiglu()) text << ", SwiGLU";
   if (variant.quantizes()) text << (variant.paired() ? ", quantizing in pairs" : ", quantizing inside");

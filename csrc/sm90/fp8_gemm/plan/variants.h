@@ -27,13 +27,12 @@ enum class Kind {
   kSwapAB,      // weights do, and the tokens can be few; so in all the kinds below
   kQuantizing,  // takes bf16 or fp16 tokens
   kRowScales,   // every weight row may have its own scale
-  kFineGroups,  // and so may every 32 values of K
 };
 
 // What tells the variants apart.
 struct VariantKey {
   Kind kind;
-  int tokens, weights, buffers;
+  int tokens, weights, buffers, parts = 1;
 
   bool operator==(const VariantKey&) const = default;
 };
@@ -43,21 +42,24 @@ struct Variant {
   int tokens, weights;  // the tile: rows of `a` by rows of `w`
   int math_groups;      // warpgroups that multiply
   int buffers;  // partial sums that a warpgroup holds; with two, one is promoted under the other's wgmma
-  int math_registers, feed_registers, quantizer_registers = feed_registers;
+  int math_registers, feed_registers;
+  int parts = 1;  // promotions in a K block: 2 for groups of 64, and 4 for groups of 32
+  int quantizer_registers = feed_registers;
 
-  constexpr VariantKey key() const { return {kind, tokens, weights, buffers}; }
+  constexpr VariantKey key() const { return {kind, tokens, weights, buffers, parts}; }
   constexpr bool swap_ab() const { return kind >= Kind::kSwapAB; }
   constexpr bool has_m_tail() const { return kind == Kind::kMTail; }
   constexpr bool swiglu() const { return kind == Kind::kSwiglu; }
   constexpr bool paired() const { return kind == Kind::kPaired; }
   constexpr bool quantizes() const { return kind == Kind::kQuantizing || paired(); }
   constexpr bool may_stream() const {
-    return tokens >= 128 && !has_m_tail();
+    return tokens >= 128 && !has_m_tail() && parts == 1;
   }  // beside the streaming quantizer
   constexpr bool has_specialized_form() const {
-    return kind == Kind::kWide || has_m_tail() || kind == Kind::kSwapAB || kind == Kind::kQuantizing;
+    return parts <= 2 &&
+           (kind == Kind::kWide || has_m_tail() || kind == Kind::kSwapAB || kind == Kind::kQuantizing);
   }
-  constexpr int parts() const { return kind == Kind::kFineGroups ? 4 : 1; }  // promotions in a K block
+  constexpr int part_k() const { return kBlockK / parts; }
   // Gate and up, or a half for each warpgroup.
   constexpr int weight_halves() const { return swiglu() || paired() ? 2 : 1; }
   constexpr int mma_columns() const { return swap_ab() ? tokens : weights / weight_halves(); }
@@ -71,10 +73,11 @@ struct Variant {
   }
   constexpr bool can_share_sm() const { return launch_registers() * threads() <= 32768; }
 
+  // Blocks of a multiple of this height need no kRowScales. Groups of 32 mostly come in square blocks.
+  constexpr int least_block_n() const { return parts == 4 ? 32 : kSlabRows; }
   constexpr int weights_per_scale() const {
-    return kind >= Kind::kRowScales ? 1
-           : swap_ab()              ? std::gcd(weights, kSlabRows)
-                                    : std::gcd(mma_columns(), 128);
+    if (kind == Kind::kRowScales) return 1;
+    return swap_ab() || parts == 4 ? std::gcd(weights, least_block_n()) : std::gcd(mma_columns(), 128);
   }
   constexpr int weight_scales() const {
     return slab_weights() / weight_halves() / weights_per_scale();
@@ -84,12 +87,13 @@ struct Variant {
   }
   constexpr int m_tail_rows() const { return has_m_tail() ? kMTailRows : 0; }
   constexpr int chunk_blocks() const {
-    if (kind >= Kind::kRowScales) return (tokens >= 128 ? 2 : 4) / parts();
-    return tokens >= 128 || paired() ? 4 : 8;
+    if (kind == Kind::kRowScales) return ceil_div(tokens >= 128 ? 2 : 4, parts);
+    if (tokens >= 128 || paired()) return parts == 1 ? 4 : 2;
+    return least(8, (tokens == 16 ? 16 : 8) / parts);  // a scale warp's registers hold 256 token scales
   }
   constexpr int chunk_floats() const {
     const int in_part = tokens + weight_scale_slots() + m_tail_rows();
-    return round_up(chunk_blocks() * parts() * in_part, 32);  // as TMA aligns
+    return round_up(chunk_blocks() * parts * in_part, 32);  // as TMA aligns
   }
   constexpr int token_bytes() const { return tokens * kBlockK * (kind == Kind::kQuantizing ? 2 : 1); }
   constexpr int code_bytes() const { return token_bytes() + (weights + m_tail_rows()) * kBlockK; }
@@ -98,7 +102,7 @@ struct Variant {
 
 // clang-format off
 constexpr Variant kVariants[] = {
-    // kind          tokens weights groups buffers registers
+    // kind          tokens weights groups buffers registers parts
     {Kind::kSwapAB,      16,  64, 1, 2,  80,  80},
     {Kind::kSwapAB,      16, 128, 1, 2,  96,  96},
     {Kind::kSwapAB,      32,  64, 1, 2,  96,  96},
@@ -108,8 +112,8 @@ constexpr Variant kVariants[] = {
     {Kind::kRowScales,   16,  64, 1, 2,  80,  80},
     {Kind::kRowScales,   64, 128, 2, 1, 168, 168},
     {Kind::kRowScales,  128, 128, 2, 1, 216,  72},
-    {Kind::kFineGroups,  16,  64, 1, 2,  96,  96},
-    {Kind::kFineGroups,  64, 128, 2, 2, 168, 168},
+    {Kind::kRowScales,   16,  64, 1, 2,  96,  96, 4},
+    {Kind::kRowScales,   64, 128, 2, 2, 168, 168, 4},
     {Kind::kWide,        64,  32, 1, 2,  96,  96},
     {Kind::kWide,        64,  48, 1, 2, 144,  64},
     {Kind::kWide,        64,  64, 1, 2, 144,  64},
@@ -128,7 +132,7 @@ constexpr Variant kVariants[] = {
     {Kind::kWide,       256, 112, 2, 1, 224,  56},
     {Kind::kWide,       256, 128, 2, 1, 224,  56},
     {Kind::kSwiglu,     128, 256, 2, 1, 224,  56},
-    {Kind::kPaired,      64, 288, 2, 1, 184,  48, 96},
+    {Kind::kPaired,      64, 288, 2, 1, 184,  48, 1, 96},
     {Kind::kWide,        64, 128, 1, 2, 232, 232},
     {Kind::kSwapAB,      16,  40, 1, 2,  80,  80},
     {Kind::kSwapAB,      16,  56, 1, 2,  80,  80},
@@ -141,6 +145,22 @@ constexpr Variant kVariants[] = {
     {Kind::kMTail,      128, 128, 2, 2, 224,  56},
     {Kind::kMTail,      128, 160, 2, 1, 224,  56},
     {Kind::kMTail,      256, 128, 2, 1, 224,  56},
+    {Kind::kSwapAB,      16,  64, 1, 2,  96,  96, 2},
+    {Kind::kSwapAB,      32,  64, 1, 2,  96,  96, 2},
+    {Kind::kQuantizing,  16,  64, 1, 2,  80,  80, 2},
+    {Kind::kRowScales,   16,  64, 1, 2,  96,  96, 2},
+    {Kind::kRowScales,  128, 128, 2, 1, 216,  72, 2},
+    {Kind::kWide,        64,  32, 1, 2,  96,  96, 2},
+    {Kind::kWide,        64,  64, 1, 2, 144,  64, 2},
+    {Kind::kWide,        64, 128, 1, 2, 232, 232, 2},
+    {Kind::kWide,       128,  64, 2, 2, 168, 168, 2},
+    {Kind::kWide,       128, 128, 2, 2, 224,  56, 2},
+    {Kind::kWide,       128, 192, 2, 1, 224,  56, 2},
+    {Kind::kWide,       192, 128, 3, 1, 152,  56, 2},
+    {Kind::kSwapAB,      32,  64, 1, 2,  96,  96, 4},
+    {Kind::kQuantizing,  16,  64, 1, 2,  80,  80, 4},
+    {Kind::kWide,       128,  64, 2, 2, 168, 168, 4},
+    {Kind::kWide,       128, 128, 2, 2, 224,  56, 4},
 };
 // clang-format on
 
@@ -170,7 +190,7 @@ constexpr SharedLayout shared_layout(const Variant& variant, int stages, int spl
   const int staging = single_tile && (splits == 1 || staged > kMaxOwnInboxBytes) ? 0 : inputs;
   const int scales = greatest(inputs, staging + staged);
   const int made_scales = scales + kChunkSlots * variant.chunk_floats() * 4;
-  const int columns = made_scales + (variant.quantizes() ? stages * variant.tokens * 4 : 0);
+  const int columns = made_scales + (variant.quantizes() ? stages * variant.parts * variant.tokens * 4 : 0);
   const int end = greatest(columns + kTileSlots * 2 * variant.slab_weights() * 4,
                            values + (variant.slab_weights() - variant.weights) * kBlockK);  // wgmma's reach
   return {values, staging, scales, made_scales, columns, kControlBytes + end};

@@ -120,7 +120,7 @@ LAYOUTS = "input_layouts=None, output_layouts=None, use_local_output=True"
 MODEL_SIGNATURES = {
     "convert": "(model, *, filter=None, skip=(), block_size=None, scale_format=None)",
     "update_weights": "(model, named_tensors)",
-    "from_pretrained": "(name_or_folder, **kwargs)",
+    "from_pretrained": "(name_or_folder, model_class=None, **kwargs)",
     "prepare_weight": "(q, scales, block_size=(128, 128))",
     "enable_fusion": "(enabled=True)",
     "nn.Linear": f"(in_features, out_features, bias=True, device=None, dtype=None, *, {LAYER})",

@@ -22,7 +22,7 @@ class KernelCall(NamedTuple):
 
     def run(self, **arguments):
         with fp8blk.config(**{"backend": "native"} | self.settings):
-            return (_padded_gemm if self.op == "padded" else getattr(fp8blk, self.op))(**arguments)
+            return (_PRIVATE_OPS.get(self.op) or getattr(fp8blk, self.op))(**arguments)
 
 
 def _padded_gemm(a, w, **others):
@@ -31,6 +31,24 @@ def _padded_gemm(a, w, **others):
     out = torch.empty_strided((len(a), n), (n, 1), dtype=torch.bfloat16, device=a.device)
     raw("_padded_gemm_into")(out=out, a=a, w=w, zero_padding=True, expected_m=None, **others)
     return out
+
+
+def _rotate_and_cache(q, k, cache, **others):
+    """It works in place, so on copies."""
+    q, k, cache = q.clone(), k.clone(), cache.clone()
+    raw("_rotate_and_cache")(q=q, k=k, cache=cache, interleaved=False, norm_eps=1e-6, **others)
+    return q, k, cache
+
+
+_PRIVATE_OPS = {"padded": _padded_gemm, "rotate": _rotate_and_cache}
+
+
+def _attention_inputs(device, dtype):
+    shapes = {"q": (5, 3, 64), "k": (5, 1, 64), "v": (5, 1, 64), "cos_sin": (9, 32), "cache": (2, 1, 4, 128)}
+    shapes |= {"q_weight": (64,), "k_weight": (64,)}
+    call = {name: torch.randn(shape, device=device).to(dtype) for name, shape in shapes.items()}
+    slots = torch.tensor([7, -1, 0, 3], device=device)
+    return call | {"positions": torch.arange(4, 9, device=device), "slots": slots}
 
 
 def _padded_call(device, entries, alignment):
@@ -98,6 +116,10 @@ def _example_calls(device):
     for tokens in (1, 40, 120):
         yield KernelCall(
             f"fused experts, {tokens} tokens", "moe", functools.partial(_experts, device, tokens)
+        )
+    for dtype in (torch.bfloat16, torch.float16):
+        yield KernelCall(
+            f"rotate and cache, {dtype}", "rotate", functools.partial(_attention_inputs, device, dtype)
         )
     for layout in [([-1] * 3 + [0] * 40 + [-1] * 21 + [2] * 31 + [-1], None), ([5, 32, 70], 32)]:
         yield KernelCall(f"padded to {layout[1]}", "padded", functools.partial(_padded_call, device, *layout))

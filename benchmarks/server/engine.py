@@ -51,7 +51,7 @@ class Engine:
         (folder / "config.json").write_text(json.dumps(config))
         # vLLM's own dummy weights are so small that every token would get the same logits and experts.
         DummyModelLoader.load_weights = lambda loader, model, config: models.fill(model)
-        cache_tokens = max(BATCHES) * (PROMPT_TOKENS + 256)
+        cache_tokens = max(BATCHES) * (PROMPT_TOKENS + 192)  # room for all the rounds of `rate`
         usual = {
             "load_format": "dummy",
             "skip_tokenizer_init": True,

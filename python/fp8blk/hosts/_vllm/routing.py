@@ -82,8 +82,7 @@ def _routed_experts(runner: Any, x: Tensor, logits: Tensor, routing: dict[str, A
     is_invariant = envs.VLLM_BATCH_INVARIANT
     if len(x) <= _MOST_TOKENS_FOR_ROUTED_MOE and not is_invariant and _is_plain_product(gate, x):
         routing |= {"router_bias": gate.bias, "fp32_logits": gate.out_dtype == torch.float32}
-        operands = (x, gate.weight, *weights, router.top_k)
-        return routed_moe(*operands, **routing, **keywords)
+        return routed_moe(x, gate.weight, *weights, router.top_k, **routing | keywords)
     if gate is not None:
         logits, _ = gate(x)
     with invariant_if(is_invariant):

@@ -22,6 +22,7 @@ MOST_ROW_CHANGE = 1e-4
 
 _WIDTH = 128
 _MOST_GROWTH = 1.1
+_MOST_KEPT = 0.02  # of the codes; at five bytes each, that is a tenth of their memory
 _LARGEST_CODE = 448.0
 _FARTHEST_SHIFT = 2.0**40  # by less, every code but 0 has already left e4m3's range
 
@@ -124,10 +125,20 @@ def _keeps_memory(q: Tensor, scales: Tensor, to: Sequence[int]) -> bool:
 
 
 @torch.no_grad()
-def keeps_bound(q: Tensor, scales: Tensor, block_size: Sequence[int], to: Sequence[int]) -> bool:
-    """Whether `shift` would change no row by more than `MOST_ROW_CHANGE`."""
-    bands = (band for codes, old in matrices(q, scales) for band in _shift_bands(codes, old, block_size, to))
-    return all(band.worst_row_change <= MOST_ROW_CHANGE for band in bands)
+def keeps_bound(
+    q: Tensor, scales: Tensor, block_size: Sequence[int], to: Sequence[int], keeps_changes: bool = False
+) -> bool:
+    """Whether `shift` would change no row by more than `MOST_ROW_CHANGE`.
+
+    With `keeps_changes`, also whether the changed codes are few enough to be kept for `unshift`.
+    """
+    changed = 0
+    for codes, old in matrices(q, scales):
+        for band in _shift_bands(codes, old, block_size, to):
+            if band.worst_row_change > MOST_ROW_CHANGE:
+                return False
+            changed += int(band.changed.sum()) if keeps_changes else 0
+    return changed <= _MOST_KEPT * q.numel()
 
 
 def has_values(q: Tensor) -> bool:
@@ -149,14 +160,15 @@ def _faster_block_sizes(q: Tensor, block_size: Sequence[int]) -> list[tuple[int,
 
 
 def choose_block_size(
-    weights: Sequence[tuple[Tensor, Tensor]], block_size: Sequence[int]
+    weights: Sequence[tuple[Tensor, Tensor]], block_size: Sequence[int], keeps_changes: bool = False
 ) -> tuple[int, int] | None:
     """The fastest block size that all these codes and scales can be shifted to, or None to leave them."""
     if all(scales.stride(-1) == 0 for _, scales in weights) and tuple(block_size) == (1, _WIDTH):
         return None  # prepared already
     for to in _faster_block_sizes(weights[0][0], block_size):
         if all(
-            _keeps_memory(q, scales, to) and keeps_bound(q, scales, block_size, to) for q, scales in weights
+            _keeps_memory(q, scales, to) and keeps_bound(q, scales, block_size, to, keeps_changes)
+            for q, scales in weights
         ):
             return to
     return None
@@ -180,11 +192,12 @@ def shift(
     columns_stored = slice(1 if new_scales.stride(-1) == 0 else None)
     n, k = q.shape[-2:]
     places, old_codes, worst = [], [], []
+    place_dtype = torch.int32 if q.numel() < 2**31 else torch.int64
     for index, (old, old_scales, codes, shared) in enumerate(matrices(q, scales, new_q, new_scales)):
         for band in _shift_bands(old, old_scales, block_size, to):
             rows, columns = band.changed.nonzero(as_tuple=True)
             rows = rows + band.rows.start
-            places.append((index * n + rows) * k + columns)
+            places.append(((index * n + rows) * k + columns).to(place_dtype))
             old_codes.append(old.view(torch.uint8)[rows, columns])
             worst.append(band.worst_row_change)
             codes[band.rows] = band.codes

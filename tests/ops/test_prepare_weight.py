@@ -147,6 +147,14 @@ def test_any_bytes_come_back(device, to, exponents):
     assert_unshifts(q, torch.randint(*exponents, (2, 200, 7), dtype=torch.uint8, device=device), MXFP8, to)
 
 
+def test_a_layer_does_not_keep_a_second_copy_as_changes(device):
+    values = torch.randn(128, 128, device=device)
+    values[:, 64:] *= 1e-6
+    weights = [quantized(values, MXFP8)[:2]]
+    assert _preparation.choose_block_size(weights, MXFP8) == (128, 128)
+    assert _preparation.choose_block_size(weights, MXFP8, keeps_changes=True) is None
+
+
 def test_shifting_in_place_gives_the_same(device):
     w = quantized(torch.randn(300, 256, device=device), MXFP8)
     apart = _preparation.shift(*w[:2], MXFP8, (128, 128))

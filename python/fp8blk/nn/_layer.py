@@ -179,7 +179,9 @@ class QuantizedLayer(nn.Module):
         if self._shifted_block is not None or not self._prepares_here():
             return
         weights = {name: self._stored(name) for name in self._WEIGHTS}
-        to = self._shifted_block = _preparation.choose_block_size(list(weights.values()), self._block)
+        to = self._shifted_block = _preparation.choose_block_size(
+            list(weights.values()), self._block, keeps_changes=True
+        )
         for name, (codes, scales) in weights.items():
             key = f"{name}_scale_inv"
             if to is not None:

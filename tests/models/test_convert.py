@@ -182,6 +182,12 @@ def test_a_second_call_with_another_recipe_needs_layers_to_apply_it_to():
             fp8blk.convert(model, **recipe)
 
 
+def test_a_second_recipe_is_not_spent_on_the_layers_that_the_defaults_leave():
+    model = fp8blk.convert(small_configs.build("qwen3_5_moe", "whole"))
+    with pytest.raises(ValueError, match="is FP8 already"):
+        fp8blk.convert(model, block_size=(1, 32))
+
+
 def test_the_report_gives_the_share_and_the_reasons(caplog):
     with caplog.at_level(logging.INFO):
         fp8blk.convert(make_model("llama"), skip="down_proj")

@@ -76,7 +76,7 @@ def columns(mesh):
         shard = split(layer, mesh, ColwiseParallel())
         assert_matches(shard(x), own(layer(x), mesh))
         assert shard.weight.untyped_storage().nbytes() == n * 256 // mesh.size()
-        assert shard.weight_scale_inv.dtype == layer.weight_scale_inv.dtype
+        assert len({one.state_dict()["weight_scale_inv"].dtype for one in (shard, layer)}) == 1
 
 
 @case

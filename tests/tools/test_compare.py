@@ -21,12 +21,15 @@ def run(*words):
 
 
 def model_with_an_outlier():
-    """One input of the culprit is so large that the others underflow, and its own weights are zero."""
+    """A few inputs of the culprit are so large that the others underflow. Their own weights are zero."""
     model = make_model("llama", num_key_value_heads=2)
     mlp = model.model.layers[1].mlp
-    mlp.gate_proj.weight.data[::128] *= 2e3
-    mlp.up_proj.weight.data[::128] *= 2e3
-    mlp.down_proj.weight.data[:, ::128] = 0
+    gate, up, down = (layer.weight.data for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+    gate[1::128] = -gate[::128]  # so that one of the two passes the activation
+    outliers = torch.arange(len(gate)) % 128 < 2
+    gate[outliers] *= 2e3
+    up[outliers] *= 2e3
+    down[:, outliers] = 0
     return model
 
 

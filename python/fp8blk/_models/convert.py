@@ -67,9 +67,9 @@ def _quantize(module: Any, form: forms.Form, block_size: Sequence[int], scale_fo
 
 def _check_finite(model: nn.Module, names: Iterable[str]) -> None:
     for name in names:
-        module = model.get_submodule(name)
-        for own, weight in () if forms.holds_codes(module) else module.named_parameters(name, recurse=False):
-            is_readable = not weight.is_meta and weight.numel() > 0
+        for own, weight in model.get_submodule(name).named_parameters(name, recurse=False):
+            is_weight = weight.dim() > 1 and weight.element_size() > 1 and not own.endswith("_bias")
+            is_readable = is_weight and not weight.is_meta and weight.numel() > 0
             if is_readable and not torch.stack(weight.detach().aminmax()).isfinite().all():
                 raise ValueError(
                     f"fp8blk.convert: {own} holds NaN or Inf, expected finite values; "
@@ -77,44 +77,33 @@ def _check_finite(model: nn.Module, names: Iterable[str]) -> None:
                 )
 
 
-def _check_recipe_is_used(
-    model: nn.Module, choice: Choice, block_size: Sequence[int] | None, scale_format: str | None
-) -> None:
-    """With only FP8 layers to apply it to, a recipe must be theirs."""
-    if not all(forms.holds_codes(model.get_submodule(name)) for name in choice.names):
-        return
-    recipes = {_their_recipe(model, model.get_submodule(name)) for name in choice.names} or {
-        (layer.block_size, layer.scale_format)
-        for layer in model.modules()
-        if isinstance(layer, QuantizedLayer)
-    }
-    if recipes and not any(tuple(block_size or b) == b and scale_format in (None, s) for b, s in recipes):
-        held_block, held_format = min(recipes)
-        raise ValueError(
-            f"fp8blk.convert: the model is FP8 already, with block_size={held_block} and "
-            f"scale_format={held_format!r}, and another recipe would round it again; convert the unquantized "
-            "model, or leave those arguments out"
-        )
-
-
 def _choose(
     model: nn.Module,
     filter: layer_choice.Filter | None,
     skip: str | Iterable[str],
     block_size: Sequence[int] | None,
-    scale_format: str,
+    scale_format: str | None,
 ) -> Choice:
-    convertible = layer_choice.convertible_names(model)
-    if filter is not None or not any(forms.holds_codes(model.get_submodule(name)) for name in convertible):
-        return layer_choice.choose(model, filter, skip, block_size, scale_format)
-    choice = layer_choice.choose(model, lambda _, m: forms.holds_codes(m), skip, block_size, scale_format)
-    own_block, _ = (
-        _their_recipe(model, model.get_submodule(choice.names[0]))
-        if choice.names
-        else (choice.block_size, "")
-    )
-    left = {name: reason for name, reason in choice.left.items() if reason != layer_choice.FILTERED}
-    return Choice(choice.names, own_block, left)
+    """`layer_choice.choose`, for a model that may be partly FP8 already."""
+    theirs = [m for m in model.modules() if forms.form_of(m) and forms.holds_codes(m)]
+    ours = [m for m in model.modules() if isinstance(m, QuantizedLayer)]
+    patterns = layer_choice.skip_patterns(model, skip)
+    selects = (lambda _, m: forms.holds_codes(m)) if theirs and filter is None else filter
+    choice = layer_choice.choose(model, selects, patterns, block_size, scale_format or "fp32")
+    recipes = {_their_recipe(model, m) for m in theirs} | {(m.block_size, m.scale_format) for m in ours}
+    if recipes and not any(tuple(block_size or b) == b and scale_format in (None, s) for b, s in recipes):
+        # Another recipe is for layers that an earlier call skipped, and not for the few that none would take.
+        rest = layer_choice.choose(model, selects, patterns).names
+        if all(forms.holds_codes(model.get_submodule(name)) for name in rest):
+            held_block, held_format = min(recipes)
+            raise ValueError(
+                f"fp8blk.convert: the model is FP8 already, with block_size={held_block} and "
+                f"scale_format={held_format!r}, and another recipe would round it again; convert the "
+                "unquantized model, or leave those arguments out"
+            )
+    if selects is filter:
+        return choice
+    return choice._replace(left={n: why for n, why in choice.left.items() if why != layer_choice.FILTERED})
 
 
 def finish(model: nn.Module) -> None:
@@ -202,8 +191,7 @@ def convert(
         ValueError: a `skip` pattern or the filter selects nothing, a weight is not finite, or the model is
             FP8 already in another recipe. The model is then as it was.
     """
-    choice = _choose(model, filter, skip, block_size, scale_format or "fp32")
-    _check_recipe_is_used(model, choice, block_size, scale_format)
+    choice = _choose(model, filter, skip, block_size, scale_format)
     _check_finite(model, choice.names)
     for names in swapping.names_by_module(model, choice.names):
         module = model.get_submodule(names[0])

@@ -80,7 +80,7 @@ def write(constants: dict[str, Any], weights: dict[str, Any]) -> None:
         return f"constinit const {struct} k{struct} = {{\n{''.join(lines)}}};\n\n"
 
     (SOURCES / "fitted_numbers.cpp").write_text(
-        "// Written by benchmarks/tuning/fit.py, from a sweep on an H100 80GB HBM3.\n"
+        "// Written by benchmarks/tuning/fit.py, from the sweeps in benchmarks/tuning/sweeps.\n"
         '#include "sm90/fp8_gemm/plan/cost_model.h"\n#include "sm90/fp8_gemm/plan/fitted_rows.h"\n\n'
         "namespace fp8blk::sm90::fp8 {\n\nconstexpr FittedRow kRows[] = {\n"
         + "".join(literal(row) + ",\n" for row in rows)

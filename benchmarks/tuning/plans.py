@@ -33,7 +33,7 @@ def plans_to_time(problem: Problem, count: int, chooser: random.Random) -> list[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="another seed gives other numbers of rows")
-    parser.add_argument("--plans", type=int, default=21, help="for each problem")
+    parser.add_argument("--plans", type=int, default=24, help="for each problem")
     args = parser.parse_args()
     chooser = random.Random(args.seed)
     # From small to large, so that no problem meets the power limit that a larger one has left behind.

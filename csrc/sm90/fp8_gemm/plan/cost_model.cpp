@@ -12,8 +12,7 @@ namespace {
 
 constexpr double kStreamedAtOnce = kStreamingWarps * kPieceRows * kBlockK / kMegabyte,
                  kStreamedEachMicrosecond = 0.025;  // by an SM
-constexpr int kRowsWherePairsGain = 8192;
-constexpr double kSwigluEpilogue = 1.5;  // longer than a plain one
+constexpr double kSwigluEpilogue = 1.5;             // longer than a plain one
 
 double soft_maximum(std::initializer_list<double> values, double sharpness) {
   const double largest = std::max(values);
@@ -100,11 +99,8 @@ double formula_microseconds(const GemmShape& shape, const Plan& plan, const Work
 
 double Policy::estimate(const Request& request, const Plan& plan, const Capacity& capacity) {
   const Workload work(request, plan, capacity);
-  const double formula = formula_microseconds(request.shape, plan, work, kCostConstants);
-  // Several waves of pairs gain only from more rows than the fit had, so the correction never saw them win.
-  const bool beyond_sweep = request.shape.m >= kRowsWherePairsGain && request.num_sms == 0;
-  if (kVariants[plan.variant].paired() && !plan.single_tile && beyond_sweep) return formula;
-  return formula * correction(features_of(request, plan, work), plan);
+  return formula_microseconds(request.shape, plan, work, kCostConstants) *
+         correction(features_of(request, plan, work), plan);
 }
 
 }  // namespace fp8blk::sm90::fp8

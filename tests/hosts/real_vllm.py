@@ -568,6 +568,7 @@ vllm.__version__ = {version!r} or vllm.__version__
 {change}
 from vllm.plugins import load_general_plugins
 load_general_plugins()
+import sys; assert "vllm.compilation.passes.pass_manager" not in sys.modules  # it can start CUDA
 from vllm.model_executor.kernels.linear import _POSSIBLE_FP8_BLOCK_KERNELS as kernels
 from vllm.model_executor.layers.quantization.utils import w8a8_utils
 from vllm.platforms import PlatformEnum
@@ -589,8 +590,8 @@ print("first:", kernels[PlatformEnum.CUDA][0].__name__)
         (
             "1",
             "0.99.0",
-            "from vllm.compilation import backends; backends.split_graph = lambda graph: 0",
-            ["does not fit vLLM 0.99.0", "split_graph takes (graph), not (graph, splitting_ops)"],
+            "from vllm import model_inspection; model_inspection._describe_kernel = lambda method, layer: 0",
+            ["does not fit vLLM 0.99.0", "_describe_kernel takes (method, layer), not (method)"],
         ),
     ],
 )

@@ -1,6 +1,7 @@
 # mypy: disable-error-code="import-not-found"
 """Puts fp8blk's kernels in front of vLLM's own, wherever vLLM chooses one by itself."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -12,9 +13,11 @@ from vllm.platforms import PlatformEnum, current_platform
 
 from ... import _config
 from ..._version import __version__
-from .._plugins import PREPARE_SWITCH, SWITCH, is_on
-from . import attention, fusion, linear, mxfp4, routing, shards
+from .. import _hooks
+from .._plugins import PREPARE_SWITCH, SWITCH, is_on, log
+from . import linear, mxfp4, routing, shards
 from .experts import Fp8blkBatchedExperts, Fp8blkExperts
+from .needs import COMPILER_NEEDS
 
 
 def _add_linear_kernels() -> None:
@@ -73,6 +76,30 @@ def _name_kernels_in_table() -> None:
     model_inspection._describe_kernel = describe_ours_too
 
 
+@functools.cache
+def _add_fusions() -> None:
+    if found := _hooks.misfits(COMPILER_NEEDS):
+        log.error(
+            f"fp8blk does not fit this vLLM's compiler, and runs without its fusions: {'; '.join(found)}"
+        )
+        return
+    from . import attention, fusion
+
+    attention.install()
+    fusion.install()
+
+
+def _await_compiler() -> None:
+    """Importing vLLM's compiler can start CUDA, which must not happen before a worker has chosen its GPU."""
+    pass_manager_name = current_platform.get_pass_manager_cls
+
+    def name_after_adding_fusions() -> Any:
+        _add_fusions()
+        return pass_manager_name()
+
+    current_platform.get_pass_manager_cls = name_after_adding_fusions
+
+
 def misfits() -> list[str]:
     """A later release may ask more of a kernel."""
     return [
@@ -87,8 +114,9 @@ def install() -> None:
     _add_batched_kernel()
     _add_experts()
     _name_kernels_in_table()
-    for part in (shards, mxfp4, routing, fusion, attention):
+    for part in (shards, mxfp4, routing):
         part.install()
+    _await_compiler()
     # vLLM keys its compiled graphs on the variables in this table, and copies them to Ray's workers. Without
     # these entries it would reuse a graph that was traced with the other kernels.
     envs.environment_variables[SWITCH] = lambda: __version__

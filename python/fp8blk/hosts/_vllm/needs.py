@@ -13,7 +13,7 @@ _BIASED_ROUTER = f"{_ROUTER} e_score_correction_bias routed_scaling_factor num_f
 NEEDS: Needs = {
     "vllm.envs": "environment_variables VLLM_BATCH_INVARIANT VLLM_DISABLED_KERNELS VLLM_STRICT_QUANT_SCHEME",
     "vllm.model_inspection:_describe_kernel": "method",
-    "vllm.platforms:current_platform": "get_moe_backends",
+    "vllm.platforms:current_platform": "get_moe_backends get_pass_manager_cls",
     # Linear layers
     "vllm.model_executor.kernels.linear": (
         "_POSSIBLE_FP8_KERNELS _POSSIBLE_FP8_BLOCK_KERNELS _POSSIBLE_MXFP8_KERNELS _get_linear_backend"
@@ -57,12 +57,17 @@ NEEDS: Needs = {
     f"{_MOE}.router.fused_topk_router:FusedTopKRouter": _ROUTER,
     f"{_MOE}.router.fused_topk_bias_router:FusedTopKBiasRouter": f"{_BIASED_ROUTER} _hash_indices_table",
     f"{_MOE}.router.grouped_topk_router:GroupedTopKRouter": f"{_BIASED_ROUTER} num_expert_group topk_group",
-    # The compiler
+}
+
+# These are checked only when vLLM first compiles.
+COMPILER_NEEDS: Needs = {
     "vllm.compilation.backends:split_graph": "graph splitting_ops",
     "vllm.compilation.passes.pass_manager:PostGradPassManager": "configure add",
     "vllm.ir.ops:rms_norm._fake_fn": "x weight epsilon variance_size",
     "vllm.ir.ops:fused_add_rms_norm._fake_fn": "x x_residual weight epsilon variance_size",
     "vllm.ir.ops:rotary_embedding._fake_fn": "positions query key head_size cos_sin_cache is_neox",
+    "vllm.compilation.passes.inductor_pass:InductorPass": "hash_source",
+    "vllm.utils.torch_utils": "LayerNameType _resolve_layer_name direct_register_custom_op",
     f"{_LAYERS}.attention.attention:get_attention_context": "layer_name",
     f"{_LAYERS}.attention.attention:unified_kv_cache_update": "key value layer_name",
 }

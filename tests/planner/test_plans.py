@@ -137,7 +137,7 @@ def test_kernels_quantize_only_what_they_can(plans):
     assert quantizing
     for case, plan, variant in quantizing:
         assert case.can_quantize and case.batches == 1, (case.arguments, plan)
-        finds_scales = case.block_size[1] == 128 and not case.scale_is_given
+        finds_scales = case.block_size[1] == 128 // variant.parts and not case.scale_is_given
         if variant.swap_ab:
             assert finds_scales and plan.cluster_rows == plan.cluster_columns == 1, (case.arguments, plan)
             assert case.m <= (128 if plan.single_tile else variant.tokens), (case.arguments, plan)

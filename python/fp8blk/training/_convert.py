@@ -35,39 +35,54 @@ class Linear(nn.Linear):
 class Experts(nn.Module):
     """What `convert` makes of one of transformers' stacks of experts. It runs `training.moe`."""
 
-    gate_up_proj: Tensor
-    down_proj: Tensor
-    moe_keywords: dict[str, Any]
+    form: forms.Form
     scale_format: str
 
+    def _operand(self, weight: str, suffix: str = "") -> Any:
+        """A weight as `[E, N, K]` or its bias, gate first, by steps that pass gradients."""
+        tensor = getattr(self, weight + suffix, None)
+        if tensor is None:
+            return None
+        transposed, halves = self.form.weights[weight]
+        tensor = tensor.mT if transposed and not suffix else tensor
+        return (
+            tensor.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2) if halves == "interleaved" else tensor
+        )
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        routing, keywords = (top_k_index, top_k_weights), self.moe_keywords | _keywords(self)
-        return moe(hidden_states, self.gate_up_proj, self.down_proj, *routing, **keywords)
+        up, down = self.form.weights
+        return moe(
+            hidden_states,
+            self._operand(up),
+            self._operand(down),
+            top_k_index,
+            top_k_weights,
+            w13_bias=self._operand(up, "_bias"),
+            w2_bias=self._operand(down, "_bias"),
+            **self.form.keywords,
+            **_keywords(self),
+        )
 
 
-def _has_master_weights(module: nn.Module) -> bool:
-    return all(parameter.dtype in expect.FLOAT_DTYPES for parameter in module.parameters(recurse=False))
-
-
-def _convert_layer(module: Any) -> bool:
-    # Changing the class keeps the parameters, the hooks and every reference to the layer.
-    form = forms.form_of(module)
-    if form is None or not _has_master_weights(module) or "forward" in vars(module):
-        return False
+def _convert_layer(module: Any) -> str | None:
+    """Gives the reason if it cannot. A new class keeps the parameters, hooks and references to the layer."""
+    form = forms.examine(module)
+    if not isinstance(form, forms.Form):
+        return form
+    if forms.holds_codes(module):
+        return "its weight is quantized"
+    if "forward" in vars(module):
+        return "its forward method has been replaced"
     if type(module) is nn.Linear:
         module.__class__ = Linear
-    elif (
-        form.layer_class is FrozenExperts
-        and form.weights.get("gate_up_proj") == (False, "stacked")
-        and isinstance(form.keywords["activation"], str)
-        and not (form.biases or form.after_down)
-    ):
+    elif form.layer_class is not FrozenExperts:
+        return f"{type(module).__name__} is neither nn.Linear nor experts that are called with their routing"
+    elif isinstance(form.keywords["activation"], str) and form.after_down is None:
         module.__class__ = Experts
-        module.moe_keywords = form.keywords
     else:
-        return False
-    module.form = form  # so that `fp8blk.convert` knows it afterwards
-    return True
+        return f"{type(module).__name__} has a step that `moe` lacks"
+    module.form = form  # `fp8blk.convert` also knows the layer by this afterwards
+    return None
 
 
 def convert(
@@ -92,19 +107,22 @@ def convert(
     with refusing_as("fp8blk.training.convert"):
         expect.choice("scale_format", scale_format, _scales.FORMATS)
     choice = layer_choice.choose(model, filter, skip, is_portable=False)
-    left = [name for name in choice.left if isinstance(forms.examine(model.get_submodule(name)), str)]
-    left = [name for name in left if choice.left[name] not in (layer_choice.SKIPPED, layer_choice.FILTERED)]
+    left = {
+        name: reason
+        for name, reason in choice.left.items()
+        if reason == forms.examine(model.get_submodule(name))
+    }
     for name in choice.names:
         module: Any = model.get_submodule(name)
-        if isinstance(module, (Linear, Experts)) or _convert_layer(module):
-            module.scale_format = scale_format
+        if not isinstance(module, (Linear, Experts)) and (reason := _convert_layer(module)):
+            left[name] = reason
         else:
-            left.append(name)
+            module.scale_format = scale_format
     if left:
+        name, reason = next(iter(left.items()))
         warnings.warn(
-            f"fp8blk.training.convert: {len(left)} layers, such as {left[0]!r}, stay as they are; it takes "
-            "nn.Linear and stacks of experts that `moe` can run, with unquantized weights and their own "
-            "forward; name the others in skip",
+            f"fp8blk.training.convert: {len(left)} of the layers will not train in FP8, such as {name!r}: "
+            f"{reason}; name them in skip to leave them without this warning",
             stacklevel=2,
         )
     return model

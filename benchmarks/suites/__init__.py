@@ -17,6 +17,7 @@ SUITES = (
     "host",
     "experts",
     "moe",
+    "training",
     "memory",
     "drop_in",
     "triton_backends",

@@ -5,6 +5,7 @@
 #include "gemm/add_bias.h"
 #include "ops/product_cutlass.h"
 #include "ops/product_mxfp8.h"
+#include "ops/product_row_scales.h"
 #include "ops/product_sm100.h"
 #include "sm90/fp8_gemm/gemm.h"
 
@@ -91,6 +92,7 @@ sm90::fp8::Plan Product::plan() const { return sm90::fp8::Planner::cached(reques
 bool Product::quantizes(const View& x, bool scale_is_given) {
   if (call_.architecture() != 90 || options_.backend == Backend::kCutlass) return false;
   if (sm90::mxfp8::serves(params)) return true;
+  if (suits_weight_gradient_kernel(params)) return false;
   scale_is_given_ = scale_is_given;
   can_quantize_ = has_loadable_tokens(x, params.shape);
   if (!can_quantize_) return false;
@@ -120,6 +122,8 @@ void Product::run() {
   if (options_.backend == Backend::kCutlass) return run_cutlass(call_, params, options_);
   if (sm90::mxfp8::serves(params)) return run_mxfp8(call_, params, options_);
   const sm90::fp8::Plan chosen = plan();
+  if (chosen.splits == 1 && suits_weight_gradient_kernel(params))
+    return run_weight_gradient_kernel(call_, params, options_);
   if (chosen.quantizer_sms > 0) start_token_stream(chosen);
   sm90::fp8::launch_gemm(params, chosen, call_.stream());
 }

@@ -127,6 +127,13 @@ def test_the_fused_experts_neither_spill_nor_await_each_wgmma():
         assert count(code, "QGMMA") >= 2 * count(code, "WARPGROUP.DEPBAR"), name
 
 
+def test_the_weight_gradient_neither_spills_nor_awaits_each_wgmma():
+    (name,) = (name for name in kernel_names("90a") if "weight_gradient_kernel" in name)
+    code = cuobjdump("90a", "-sass", "-fun", name).splitlines()
+    assert count(code, "STL") + count(code, "LDL") == 0
+    assert count(code, "QGMMA") == 12 and count(code, "WARPGROUP.DEPBAR") <= 4
+
+
 def test_no_buffer_of_scales_is_freed_before_it_has_been_read():
     """An arrival overtakes loads, which then get the next copy's scales: see `warp_arrive_after`."""
     names = [

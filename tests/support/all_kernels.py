@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 import fp8blk
+from support import training_kernels
 from support.example_calls import KERNEL_OPS, example_call, map_tensors, raw
 from support.moe_layer import Layer
 from support.operands import FLOATS, random_pair, restrided
@@ -40,7 +41,7 @@ def _rotate_and_cache(q, k, cache, **others):
     return q, k, cache
 
 
-_PRIVATE_OPS = {"padded": _padded_gemm, "rotate": _rotate_and_cache}
+_PRIVATE_OPS = {"training": training_kernels.run, "padded": _padded_gemm, "rotate": _rotate_and_cache}
 
 
 def _attention_inputs(device, dtype):
@@ -110,6 +111,9 @@ def _example_calls(device):
     for dtype in FLOATS:
         yield call("moe", dtype=dtype, topk_ids=torch.int32, activation="gelu")
         yield call("moe", dtype=dtype, striding="misaligned")
+        yield KernelCall(
+            f"training, {dtype}", "training", functools.partial(training_kernels.arguments, device, dtype)
+        )
         yield KernelCall(
             f"moe of odd width, {dtype}", "moe", functools.partial(_experts, device, 5, 203, dtype)
         )

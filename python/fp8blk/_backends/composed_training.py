@@ -139,8 +139,8 @@ def swiglu_gradient(
     h_grad = activation_gradient(h, grad * factors[:, None], activation)
     dots = (grad * a).unflatten(1, (a.shape[1] // BLOCK, BLOCK)).sum(2)
     return (
-        *quantize_both(h_grad, None, offsets, True, by_columns, scale_format),
-        *_quantize_columns(a * factors[:, None], offsets, by_columns, scale_format),
+        *quantize_both(h_grad.bfloat16(), None, offsets, True, by_columns, scale_format),
+        *_quantize_columns((a * factors[:, None]).bfloat16(), offsets, by_columns, scale_format),
         _transposed(dots),
     )
 

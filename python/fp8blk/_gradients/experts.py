@@ -156,11 +156,12 @@ def backward(
     grad, index = (grad, slots.tokens) if settings.combine else (grad.flatten(0, 1), slots.order)
     out_grad = _quantize_for(w2_transposed, grad, index, slots, trains, scale_format)
     a_grad = multiply(out_grad, w2_transposed, w2_transposed.block_size)
-    product = multiply([take_rows(part, slots.tokens) for part in x], w13, settings.block_size)
+    product = multiply([take_rows(x[0], slots.tokens), x[1].T[:, slots.tokens].T], w13, settings.block_size)
 
     w13_bias_grad = w2_bias_grad = None
     if (
         activation.name == "silu"
+        and grad.dtype != torch.float32
         and a_grad.shape[1] % 128 == 0
         and w13_bias is None
         and not settings.weight_on_input

@@ -43,7 +43,6 @@ def define(
     fake: Callable[..., Any],
     reference: Callable[..., Any],
     check_values: Callable[..., None] | None = None,
-    in_library: bool = True,
 ) -> Callable[..., Any]:
     """Register an op, and return its overload. The callables take the schema's arguments by name.
 
@@ -55,7 +54,6 @@ def define(
         reference: the op in plain PyTorch. With `Kind.PYTORCH` it first takes the fake's results, to fill.
         check_values: a check for real tensors only. Offsets and counts on a GPU are never read by the host:
             the kernels clamp them.
-        in_library: False for an op that csrc/ops does not have, whose CUDA calls stay in Python.
     """
     name = _fragment.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     overload: Any = getattr(torch.ops.fp8blk, name).default
@@ -134,6 +132,6 @@ def define(
         # csrc/ops/boxing.h calls these two.
         define_for_library("_refusal_", "str", refusal)
         define_for_library("_backend_", f"(Tensor?{', Tensor?' * result_count})", message_and_results)
-        if not (_library.IS_BUILT and in_library):
+        if not _library.IS_BUILT:
             _fragment.impl(name, kernel, "CUDA")
     return overload

@@ -73,7 +73,6 @@ quantize_both = define(
     check_quantize_both,
     fake_quantize_both,
     composed.quantize_both,
-    in_library=False,
 )
 
 
@@ -96,7 +95,6 @@ quantize_weight_both = define(
     check_quantize_weight_both,
     fake_quantize_weight_both,
     composed.quantize_weight_both,
-    in_library=False,
 )
 
 
@@ -115,7 +113,6 @@ transpose_codes = define(
     check_transpose_codes,
     fake_transpose_codes,
     composed.transpose_codes,
-    in_library=False,
 )
 
 
@@ -169,7 +166,6 @@ weight_gradient = define(
     check_weight_gradient,
     fake_weight_gradient,
     composed.weight_gradient,
-    in_library=False,
 )
 add_weight_gradient = define(
     f"_add_weight_gradient(Tensor(a!) out, {_OPERANDS}, int options=-1) -> ()",
@@ -177,14 +173,13 @@ add_weight_gradient = define(
     check_add_weight_gradient,
     fake_nothing,
     composed.add_weight_gradient,
-    in_library=False,
 )
 
 
 def check_swiglu_gradient(
     h: Tensor, grad: Tensor, factors: Tensor, offsets: Tensor, scale_format: str, **_: object
 ) -> None:
-    expect.floats("grad", grad)
+    expect.dtype("grad", grad, (torch.bfloat16, torch.float16), "convert it with .bfloat16()")
     expect.dims("grad", grad, "[rows, I]")
     if grad.shape[1] % BLOCK != 0:
         raise Refusal(f"grad has shape {expect.show(grad.shape)}, expected whole groups of 128; pad it")
@@ -207,7 +202,8 @@ def fake_swiglu_gradient(
 
 
 # For `a = swiglu(h)` and its gradient `factors * grad`: the gradient of h as from `_quantize_both`,
-# `factors * a` by columns, and `[I / 128, rows]`, the sums of `grad * a` over each group.
+# `factors * a` by columns, and `[I / 128, rows]`, the sums of `grad * a` over each group. The first two
+# are rounded to bf16 before they are quantized.
 swiglu_gradient = define(
     "_swiglu_gradient(Tensor h, Tensor grad, Tensor factors, Tensor offsets, float? limit, float alpha,"
     f" float beta, bool by_columns, str scale_format) -> ({', '.join(['Tensor'] * 7)})",
@@ -215,7 +211,6 @@ swiglu_gradient = define(
     check_swiglu_gradient,
     fake_swiglu_gradient,
     composed.swiglu_gradient,
-    in_library=False,
 )
 
 
@@ -237,5 +232,4 @@ sum_slots = define(
     check_sum_slots,
     fake_sum_slots,
     composed.sum_slots,
-    in_library=False,
 )

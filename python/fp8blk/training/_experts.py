@@ -11,9 +11,8 @@ from .._gradients import experts
 from .._gradients.frozen import is_needed
 from .._gradients.transposed import Transposed, quantize_transposed, unpacked_format
 from .._ops import expectations as expect
-from .._ops.activation import DEFAULT_ALPHA, DEFAULT_BETA
-from .._ops.moe import DEFAULT_FACTOR
-from .._ops.moe import moe as frozen_moe
+from .._ops.activation import DEFAULT_ALPHA, DEFAULT_BETA, activation_keywords
+from .._ops.moe import DEFAULT_FACTOR, expert_keywords
 from .._ops.no_gradient import refuse_second_derivative
 from . import _arguments
 
@@ -52,7 +51,7 @@ class _Experts(torch.autograd.Function):
         transposed_scales2: Tensor | None,
     ) -> Tensor:
         slots, scale_format = experts.sort_slots(topk_ids, expert_map, w13.shape[0]), settings.scale_format
-        tokens = _ops.quantize.default(x, scale_format=scale_format, scale_layout="row")
+        tokens = _ops.quantize.default(x, scale_format=scale_format)
         columns = (None, None)
         if ctx.needs_input_grad[5]:
             columns = _ops._quantize_both.default(x, slots.tokens, slots.offsets, False, True, scale_format)[
@@ -133,16 +132,13 @@ def moe(
     _arguments.check("moe", _check, x=x, w13=w13, w2=w2, scale_format=scale_format)
     x, scale_format = _arguments.autocast(x), unpacked_format(scale_format)
     needs_gradients = is_needed(x, w13, w2, topk_weights, w13_bias, w2_bias)
-    keywords: dict[str, Any] = {
-        "activation": activation,
-        "routed_scaling_factor": routed_scaling_factor,
-        "apply_router_weight_on_input": apply_router_weight_on_input,
-        "combine": combine,
-        "swiglu_limit": swiglu_limit,
-        "swiglu_alpha": swiglu_alpha,
-        "swiglu_beta": swiglu_beta,
-        "scale_format": scale_format,
-    }
+    keywords = (
+        activation_keywords(activation, swiglu_limit, swiglu_alpha, swiglu_beta)
+        | expert_keywords(
+            routed_scaling_factor, apply_router_weight_on_input, w13_bias, w2_bias, scale_format, expert_map
+        )
+        | {"combine": combine, "options": state.options}
+    )
     with torch.no_grad():
         if needs_gradients and keep_weight_codes:
             up, down = (_ops._quantize_weight_both.default(w, True, scale_format) for w in (w13, w2))
@@ -150,11 +146,10 @@ def moe(
         else:
             up, down = (_ops.quantize_weight.default(w, scale_format=scale_format) for w in (w13, w2))
             kept = (None,) * 6
-        tensors: dict[str, Any] = {"w13_bias": w13_bias, "w2_bias": w2_bias, "expert_map": expert_map}
-        out = frozen_moe(x, up[0], up[1], down[0], down[1], topk_ids, topk_weights, **keywords, **tensors)
+        out: Tensor = _ops.moe.default(x, *up[:2], *down[:2], topk_ids, topk_weights, **keywords)
     if not needs_gradients:
         return out
-    settings = experts.settings_of(keywords | {"options": state.options})
+    settings = experts.settings_of(keywords)
     return _Experts.apply(
         out, x, topk_weights, w13_bias, w2_bias, w13, w2, topk_ids, expert_map, settings, *kept
     )

@@ -1,0 +1,8 @@
+// Stands for csrc/sm90/weight_gradient/ in a build without it.
+#include <stdexcept>
+
+#include "sm90/weight_gradient/weight_gradient.h"
+
+void fp8blk::sm90::weight_gradient::launch_product(const Params&, int, int, cudaStream_t) {
+  throw std::logic_error("this build has no sm90 kernels");
+}

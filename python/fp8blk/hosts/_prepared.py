@@ -88,9 +88,16 @@ class Prepared:
         return self._scales
 
 
+def _are_powers_of_two(scales: Tensor) -> bool:
+    """And in a dtype that holds any other, as it will have to hold the shared ones."""
+    if scales.dtype in (torch.float32, torch.bfloat16):
+        return bool((scales.float().frexp().mantissa == 0.5).all())
+    return scales.dtype in EXPONENT_BYTES
+
+
 def _wide_blocks(weights: Weights, block_size: Sequence[int]) -> tuple[int, int] | None:
-    # The host's scales must be able to hold a shared one, which is an old one times any power of two.
-    if any(scales.dtype not in (torch.float32, torch.bfloat16, *EXPONENT_BYTES) for _, scales in weights):
+    # Other scales can be shared only by chance, on which a reload could not count.
+    if not all(_are_powers_of_two(scales.data) for _, scales in weights):
         return None
     to = _preparation.choose_block_size([(codes.data, scales.data) for codes, scales in weights], block_size)
     return to if to and to[0] % block_size[0] == 0 else None

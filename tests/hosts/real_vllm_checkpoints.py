@@ -159,15 +159,20 @@ def test_vllm_reads_transposed_stacks(tmp_path):
         ("gpt_oss", "64x64"),
         ("gpt_oss", "1x-1"),
         ("smollm2", "128x128"),
+        ("llama", "256x256 --skip self_attn"),
+        ("mixtral", "256x256 --skip self_attn"),
+        ("qwen3_5", "128x128"),
     ],
 )
-def test_vllm_refuses_where_the_command_says_so(tmp_path, capsys, family, block):
+def test_vllm_refuses_where_the_command_says_so(tmp_path, capsys, monkeypatch, family, block):
+    # Our plugin would let it read merged layers that cut a block.
+    monkeypatch.setattr("fp8blk.hosts._vllm.shards.smaller_blocks", lambda *_: None)
     make_family(family).save_pretrained(tmp_path / "bf16")
-    assert main(["quantize", str(tmp_path / "bf16"), str(tmp_path / "fp8"), "--block-size", block]) == 0
+    assert (
+        main(["quantize", str(tmp_path / "bf16"), str(tmp_path / "fp8"), "--block-size", *block.split()]) == 0
+    )
     assert "vLLM refuses" in capsys.readouterr().err
-    with pytest.raises(
-        (AssertionError, AttributeError, KeyError, NotImplementedError, ValueError)
-    ) as refusal:
+    with pytest.raises((AssertionError, AttributeError, KeyError, RuntimeError, ValueError)) as refusal:
         vllm_weights(tmp_path / "fp8", tmp_path / "store")
     assert "vllm/model_executor" in str(refusal.traceback[-1].path)
 

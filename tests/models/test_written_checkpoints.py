@@ -124,7 +124,7 @@ def test_exponents_are_written_as_numbers_unless_they_are_mxfp8s(tmp_path):
 def test_transformers_is_kept_from_misreading_parts_of_blocks(tmp_path):
     """It would take 192 rows with two scales for blocks of 96."""
     model = make_family("smollm2")
-    fp8blk.convert(copy.deepcopy(model), block_size=(128, 64)).save_pretrained(tmp_path)
+    fp8blk.convert(copy.deepcopy(model), block_size=(128, 128), skip="self_attn").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="scale_fmt"):
         type(model).from_pretrained(tmp_path)
 

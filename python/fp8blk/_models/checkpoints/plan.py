@@ -151,18 +151,16 @@ class Plan:
         """Whether it is compressed-tensors, and why transformers must be kept from reading it."""
         layout, entries = self.layout, self.entries.values()
         first = next(iter(entries))
-        as_compressed = readers.transformers_misreads_compressed(layout, self.entries)
         if (
             any(entry.recipe != first.recipe for entry in entries)
             or first.block_size[1] == -1
             or first.recipe.is_static
             or first.is_mxfp8
             or is_llama_4(layout.parameters.model)
+            or readers.ragged_merge(layout, self.entries)
         ):
-            return True, as_compressed
-        as_fp8 = readers.transformers_misreads_fp8(layout, self.entries)
-        bn, bk = first.block_size
-        return (True, None) if as_fp8 and not as_compressed and bn == bk else (False, as_fp8)
+            return True, readers.transformers_misreads_compressed(layout, self.entries)
+        return False, readers.transformers_misreads_fp8(layout, self.entries)
 
     def _fp8(self, left: list[str], is_closed: bool) -> dict[str, Any]:
         entry = next(iter(self.entries.values()))

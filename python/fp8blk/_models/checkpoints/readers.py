@@ -106,6 +106,8 @@ def transformers_misreads_compressed(layout: Layout, entries: Entries) -> str | 
             if len(matrix.shape) == 3 and (name not in layout.route_to or not layout.route_to[name].is_apart):
                 return f"it would not find {name}, as it looks for a matrix for each expert"
     for route, entry in routes.items():
+        if any(count > 1 for _, count in entry.cut_sides()):
+            return f"{entry.matrix.name} is not whole blocks"
         if route.is_apart:
             is_read = unstacks or (route.converter and entry.block_size in (PER_CHANNEL, PER_TENSOR))
         elif not issubclass(_host(layout, route), nn.Linear) or entry.matrix.is_transposed:
@@ -137,7 +139,20 @@ def vllm_permutes_rows(layout: Layout, name: str) -> bool:
 def _merged(layout: Layout, entries: Entries) -> Iterator[tuple[list[str], list[Entry | None]]]:
     modules = (name.removesuffix(".weight") for name, shape in layout.shapes.items() if len(shape) == 2)
     for _, parts in merged_layers(modules):
-        yield parts, [entries.get(f"{part}.weight") for part in parts]
+        found = [entries.get(f"{part}.weight") for part in parts]
+        if not any(entry and entry.is_expert for entry in found):
+            yield parts, found
+
+
+def ragged_merge(layout: Layout, entries: Entries) -> list[str] | None:
+    """The parts of a merged layer, if one starts within a block.
+
+    vLLM refuses that as compressed-tensors, but under `quant_method: fp8` it silently shifts the scales.
+    """
+    for parts, found in _merged(layout, entries):
+        if any(e and e.matrix.shape[-2] % abs(e.block_size[0]) for e in found[:-1]):
+            return parts
+    return None
 
 
 def vllm_misreads(layout: Layout, entries: Entries) -> str | None:
@@ -187,6 +202,5 @@ def vllm_refusals(layout: Layout, entries: Entries) -> Iterator[str]:
         if len({entry and entry.recipe for entry in found}) > 1:
             yield f"it merges {' and '.join(parts)}, which are not quantized alike"
             break
-        if any(e and e.block_size[0] > 0 and e.matrix.shape[-2] % e.block_size[0] for e in found[:-1]):
-            yield f"it merges {' and '.join(parts)}, which are not whole blocks"
-            break
+    if ragged := ragged_merge(layout, entries):
+        yield f"it merges {' and '.join(ragged)}, which are not whole blocks"

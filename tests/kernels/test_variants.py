@@ -115,6 +115,7 @@ def test_all_kernels_are_launched():
     launched = set(launched_by(lambda call=call: call.run(**call.arguments()) for call in calls))
     compiled = compiled_kernels("sm_{}{}a".format(*torch.cuda.get_device_capability()))
     assert compiled
+    compiled = {name for name in compiled if "fill_sm" not in name}  # it is only asked about its occupancy
     missed = sorted(set(map(torch._C._demangle, compiled)) - launched)
     assert not missed, "\n".join(missed)
 

@@ -125,4 +125,4 @@ def route(
     """
     keywords = route_keywords(scoring, renormalize, bias, groups, top_groups, is_padding)
     results: tuple[Tensor, Tensor] = _route(logits, top_k, **keywords)
-    return refuse_gradient("route", results, logits)
+    return refuse_gradient("route", results, logits, bias)

@@ -118,5 +118,5 @@ def routed_moe(
         keywords["fp32_logits"] = True
     out: Tensor = _routed_moe(x, router, w13, w13_scales, w2, w2_scales, top_k, **keywords)
     return refuse_gradient(
-        "routed_moe", out, x, router, router_bias, w13, w13_scales, w2, w2_scales, w13_bias, w2_bias
+        "routed_moe", out, x, router, router_bias, bias, w13, w13_scales, w2, w2_scales, w13_bias, w2_bias
     )

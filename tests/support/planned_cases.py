@@ -5,6 +5,7 @@ Nothing here lists kernels, so a new variant or a new way of launching one is te
 
 import collections
 import functools
+import itertools
 import random
 import re
 from typing import NamedTuple
@@ -55,6 +56,12 @@ def random_cases(count, seed):
         )
 
 
+def _just_past_whole_tiles():
+    """Few random sizes have an M tail."""
+    for m, n, num_sms in itertools.product((513, 1025, 2050), (256, 512, 1024, 4096), _NUM_SMS[2:]):
+        yield Case("gemm", m, n, 4096, (128, 128), num_sms)
+
+
 def _size(case):
     return (case.m + case.n) * case.k + case.m * case.n
 
@@ -67,7 +74,7 @@ def _is_dull(case):
 @functools.cache
 def _survey(device):
     found = collections.defaultdict(list)
-    for case in random_cases(_SURVEYED, seed=0):
+    for case in (*random_cases(_SURVEYED, seed=0), *_just_past_whole_tiles()):
         found[path_of(case, device)].append(case)
     return dict(sorted(found.items()))
 
@@ -83,8 +90,8 @@ def cases_by_path(device):
 
 
 def can_be_specialized(case):
-    """Given fp32 scales, a bf16 result and no bias."""
-    return case.block_size in ((128, 128), (128, 64)) and case.n % 8 == 0 and case.k > 128
+    """Given fp32 scales, a bf16 result and no bias. One token's scales are not loaded as columns."""
+    return case.block_size in ((128, 128), (128, 64)) and case.n % 8 == 0 and case.k > 128 and case.m > 1
 
 
 @functools.cache

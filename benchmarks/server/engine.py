@@ -101,7 +101,7 @@ class Engine:
         for request_id, prompt in zip(self._decoding, _prompts(batch or 0, PROMPT_TOKENS), strict=True):
             sampling = self._vllm.SamplingParams(**_GREEDY, max_tokens=1024, output_kind=kind)
             engine.add_request(request_id, prompt, sampling)
-        self._run(10)
+        self._run(10 if batch else 2)
         torch.cuda.synchronize()
 
     def _run(self, steps: int) -> int:

@@ -10,8 +10,8 @@ from typing import Any
 from . import engine
 from .engine import BATCHES, Engine, Kernel
 
-_ROUNDS = 7
-_PROFILED_STEPS = 4
+_ROUNDS = 5
+_PROFILED_STEPS = 3
 _LOADS = {f"decode {batch}": batch for batch in BATCHES} | {"prefill": None}
 
 

@@ -60,7 +60,7 @@ def hidden_states(config, forward, tokens, impl):
 
 @pytest.mark.parametrize(
     ("kind", "changes", "mlps", "rotations"),
-    [("moe", {"mlp_only_layers": [0], "num_experts_per_tok": 4}, 1, 2), ("llama", {"head_dim": 64}, 2, 0)],
+    [("moe", {"mlp_only_layers": [0], "num_experts_per_tok": 4}, 1, 2), ("llama", {}, 2, 0)],
     ids=["qwen3", "llama"],
 )
 def test_a_model_through_the_compiler(tmp_path, monkeypatch, fresh_compiler, kind, changes, mlps, rotations):

@@ -56,6 +56,14 @@ def random_routing(x: Tensor, experts: int, top_k: int, skewed: bool = False) ->
     return ids.to(x.device, torch.int32), weights.to(x.device)
 
 
+def rotated_routings(ids: Tensor, experts: int, expert_bytes: int) -> list[Tensor]:
+    """The few experts of a small batch fit in L2, so successive calls move the routing to other experts."""
+    chosen, places = ids.unique(return_inverse=True)
+    copies = min(copies_to_rotate(len(chosen) * expert_bytes), experts // len(chosen))
+    shuffled = torch.randperm(experts, dtype=torch.int32, device=ids.device)
+    return [shuffled[places + copy * len(chosen)] for copy in range(copies)]
+
+
 @lru_cache(maxsize=1)
 def rotating_experts(experts: int, n: int, k: int) -> list[Weight]:
     stack = random_codes(copies_to_rotate(experts * n * k), experts, n, k)

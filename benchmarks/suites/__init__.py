@@ -18,6 +18,7 @@ SUITES = (
     "experts",
     "moe",
     "training",
+    "mxfp4",
     "memory",
     "drop_in",
     "triton_backends",

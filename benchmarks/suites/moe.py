@@ -8,7 +8,6 @@ In both it touches only live rows. The floor reads as many bytes as the chosen e
 from collections.abc import Iterator
 from functools import partial
 
-import torch
 from torch import Tensor
 
 import fp8blk
@@ -18,7 +17,7 @@ from fp8blk._command.bench.operands import OWN_CODES, Weight, relative_error
 from fp8blk._command.bench.timing import race
 
 from .. import floors, peer_calls, peer_kernels
-from ..mixture import Mixture, random_mixture, random_routing
+from ..mixture import Mixture, random_mixture, random_routing, rotated_routings
 from . import Selection
 
 SHAPES = [(128, 8, 2048, 768), (32, 8, 7168, 2048)]  # Qwen3-30B-A3B, and a slice of DeepSeek-V3
@@ -60,13 +59,10 @@ def _contest(tokens: int, skewed: bool, experts: int, top_k: int, hidden: int, i
     mixture = random_mixture(experts, hidden, intermediate)
     x = operands.random_activations(tokens, hidden)
     ids, weights = random_routing(x, experts, top_k, skewed)
-    chosen, places = ids.unique(return_inverse=True)
     expert_bytes = 3 * hidden * intermediate
-    chosen_bytes = len(chosen) * expert_bytes
-    # The few experts of a small batch fit in L2, so successive calls move the routing to other experts.
-    copies = min(operands.copies_to_rotate(chosen_bytes), experts // len(chosen))
-    shuffled = torch.randperm(experts, dtype=torch.int32, device=x.device)
-    routings = [shuffled[places + copy * len(chosen)] for copy in range(copies)]
+    chosen_bytes = len(ids.unique()) * expert_bytes
+    routings = rotated_routings(ids, experts, expert_bytes)
+    copies = len(routings)
     error = partial(relative_error, mixture.reference(x, routings[-1], weights))
 
     def ours(index: int) -> Tensor:

@@ -52,8 +52,6 @@ void require_weight_scales(const Tensor& scales, const Tensor& codes, BlockSize 
 void require_weight(const Tensor& w, const Tensor& scales, const Tensor& x, BlockSize block) {
   require(w.size(-1) * format_of(w).codes_per_byte == x.size(-1));
   require_weight_scales(scales, w, block);
-  if (format_of(w).element != Element::kE4M3)
-    throw Unsupported("the native kernels take only FP8 weights; use backend='auto'");
 }
 
 void require_per_expert(const Tensor& counts, const Tensor& owner) {

@@ -119,8 +119,8 @@ void run_fused_experts(Call& call, const Layer& layer, GemmParams& up, GemmParam
 void ExpertArguments::check() const {
   require(x.dtype().is_float() && x.dim() == 2 && w13.dim() == 3);
   require_weight(w13, w13_scales, x, block);
-  require(w13.size(1) % activation.inputs() == 0 && w2.dtype().is(Element::kE4M3));
-  require_shape(w2, std::array{w13.size(0), w13.size(2), w13.size(1) / activation.inputs()});
+  require(w13.size(1) % activation.inputs() == 0 && &format_of(w2) == &format_of(w13) && w2.dim() == 3);
+  require(weight_shape(w2) == Shape{w13.size(0), x.size(1), w13.size(1) / activation.inputs()});
   require_weight_scales(w2_scales, w2, block);
   for (const auto& [bias, w] : {std::tie(w13_bias, w13), std::tie(w2_bias, w2)}) {
     require(!bias || bias->dim() == 2);
@@ -168,7 +168,10 @@ void run_experts(Call& call, const ExpertArguments& experts, const Choices& choi
       call.view(experts.w2_bias),
       experts.scale_format == ScaleFormat::kFloat32 ? ScaleFormat::kFloat32 : ScaleFormat::kPowerOfTwo,
       experts.weight_on_input};
-  if (suits_fused_experts(call, layer, up.params.shape, down.params.shape)) {
+  if (const FormatKernels* kernels = format_of(w13).kernels; kernels && bytes_of(x.element()) == 2) {
+    run_router(call, choices.router);
+    kernels->run_experts(call, layer, up.params, down.params, experts.options);
+  } else if (suits_fused_experts(call, layer, up.params.shape, down.params.shape)) {
     run_fused_experts(call, layer, up.params, down.params, choices.router, experts.options);
   } else {
     run_router(call, choices.router);

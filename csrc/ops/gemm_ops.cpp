@@ -19,8 +19,9 @@ struct Operands {
   Product checked_product(Call& call, Routing routing) const {
     require(a.dtype().is(Element::kE4M3));
     require_weight(w, w_scales, a, block);
-    require_activation_scales(a_scales, a, block.columns);
-    return Product(call, routing, a.size(routing == Routing::kMasked ? 1 : 0), w, w_scales, block, options);
+    require_activation_scales(a_scales, a, given_group(a_scales, w, block));
+    return Product(call, routing, a.size(routing == Routing::kMasked ? 1 : 0), w, w_scales, block, options,
+                   &a_scales);
   }
 
   // `finish` checks nothing, and adds what is the op's own.

@@ -17,11 +17,11 @@ std::array<Tensor, 2> gemm_silu_mul_quantize(Call& call, const Tensor& a, const 
   const Activation activation = parse_activation(activation_name, swiglu_limit, swiglu_alpha, swiglu_beta);
   require(a.dim() == 2 && w.dim() == 2 && a.dtype().is(Element::kE4M3) && product_dtype.is_float());
   require_weight(w, w_scales, a, block);
-  require_activation_scales(a_scales, a, block.columns);
+  require_activation_scales(a_scales, a, given_group(a_scales, w, block));
   require_bias(bias, w);
   require(w.size(0) % activation.inputs() == 0);
   const ScaleFormat format = parse_scale_format(format_name);
-  Product product(call, Routing::kDense, a.size(0), w, w_scales, block, options);
+  Product product(call, Routing::kDense, a.size(0), w, w_scales, block, options, &a_scales);
   Quantized q = Quantized::of_activations(call, std::array{a.size(0), w.size(0) / activation.inputs()},
                                           block.columns, format, layout, kDefaultEps);
   require_activation_group(block.columns, "block_size[1]");

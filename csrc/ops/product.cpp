@@ -66,30 +66,34 @@ View interleaved(View view) {
 }
 
 Product::Product(Call& call, Routing routing, int64_t m, const Tensor& w, const Tensor& w_scales,
-                 BlockSize block, Options options)
-    : call_(call), options_(options) {
-  const GemmShape& shape = params.shape = product_shape(routing, m, w.sizes(), block, options.backend);
-  expected_batches_ = shape.batches, expected_m_ = shape.m;
+                 BlockSize block, Options options, const Tensor* a_scales)
+    : call_(call), options_(options), format_kernels_(format_of(w).kernels) {
+  if (format_kernels_) format_kernels_->require_support(call, w_scales, options);
+  block.columns = a_scales ? given_group(*a_scales, w, block) : activation_group(w, block);
+  const GemmShape& shape = params.shape = product_shape(routing, m, weight_shape(w), block, options.backend);
+  expected_ = {shape.batches, shape.m};
   if (m == 0 || w.numel() == 0) return;
   params.w = call.codes_for_tma(w);
+  params.w.element = format_of(w).element;
   params.w_scales = call.scales_for_gemm(w_scales, shape.block_n);
   params.shape.repeats_scales = params.w_scales.column_stride == 0 && shape.block_k == kBlockK &&
                                 params.w_scales.element != Element::kPackedExponents;
 }
 
 void Product::expect(int64_t batches, int64_t rows) {
-  expected_batches_ = clamped<int64_t>(batches, 1, params.shape.batches);
-  expected_m_ = clamped<int64_t>(rows, 1, params.shape.m);
+  expected_.batches = clamped<int64_t>(batches, 1, params.shape.batches);
+  expected_.rows = clamped<int64_t>(rows, 1, params.shape.m);
 }
 
 sm90::fp8::Request Product::request() const {
-  return {params.shape,     expected_batches_, expected_m_, can_quantize_, options_.batch_invariant,
+  return {params.shape,     expected_.batches, expected_.rows, can_quantize_, options_.batch_invariant,
           options_.num_sms, scale_is_given_};
 }
 
 sm90::fp8::Plan Product::plan() const { return sm90::fp8::Planner::cached(request(), call_.capacity()); }
 
 bool Product::quantizes(const View& x, bool scale_is_given) {
+  if (format_kernels_) return true;
   if (call_.architecture() != 90 || options_.backend == Backend::kCutlass) return false;
   if (sm90::mxfp8::serves(params)) return true;
   if (suits_weight_gradient_kernel(params)) return false;
@@ -103,8 +107,8 @@ bool Product::quantizes(const View& x, bool scale_is_given) {
 bool Product::take_swiglu(Element x) {
   GemmShape& shape = params.shape;
   params.swiglu.rounded_to = x;
-  const bool possible = call_.architecture() == 90 && bytes_of(x) == 2 &&
-                        expected_m_ >= sm90::fp8::kLeastSwigluRows && shape.block_k == kBlockK &&
+  const bool possible = !format_kernels_ && call_.architecture() == 90 && bytes_of(x) == 2 &&
+                        expected_.rows >= sm90::fp8::kLeastSwigluRows && shape.block_k == kBlockK &&
                         shape.block_n % kBlockK == 0 && shape.n % (2 * kBlockK) == 0;
   if (!possible || shape.routing != Routing::kDense) return shape.swiglu = possible;
   if (shape.k == 0 || options_.backend == Backend::kCutlass) return false;
@@ -118,7 +122,8 @@ void Product::run() {
   const int batches = shape.routing == Routing::kGrouped ? 1 : shape.batches;
   if (shape.k == 0)
     return launch_add_bias(batches, shape.m, shape.n, {}, params.bias, params.out, call_.stream());
-  if (call_.architecture() == 100) return run_on_sm100(call_, params, expected_m_, options_);
+  if (format_kernels_) return format_kernels_->run_product(call_, params, expected_, options_);
+  if (call_.architecture() == 100) return run_on_sm100(call_, params, expected_.rows, options_);
   if (options_.backend == Backend::kCutlass) return run_cutlass(call_, params, options_);
   if (sm90::mxfp8::serves(params)) return run_mxfp8(call_, params, options_);
   const sm90::fp8::Plan chosen = plan();

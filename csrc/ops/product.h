@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/call.h"
+#include "ops/weight_format.h"
 #include "sm90/fp8_gemm/plan/plan.h"
 
 namespace fp8blk::ops {
@@ -16,16 +17,23 @@ View bias_view(Call& call, const std::optional<Tensor>& bias, const Tensor& w);
 // `[T, G, K]` is G matrices whose rows are interleaved.
 View interleaved(View view);
 
+// How many weights are likely to get rows, and how many each.
+struct Expectation {
+  int batches, rows;
+};
+
 class Product {
  public:
   // `m` rows, in each batch unless grouped, against `w`, which is one matrix or a stack.
+  // `params.shape.block_k` is the tokens' group: that of `a_scales` if they come quantized, or else the one
+  // that the weight's format quantizes in.
   Product(Call& call, Routing routing, int64_t m, const Tensor& w, const Tensor& w_scales, BlockSize block,
-          Options options);
+          Options options, const Tensor* a_scales = nullptr);
 
   // The caller sets `a`, `a_scales` and `out`, and where they apply `bias`, `rows` and `scale_format`.
   GemmParams params;
 
-  // For expert products: how many weights are likely to get rows, and how many each.
+  // For expert products.
   void expect(int64_t batches, int64_t rows);
 
   // Whether to hand over these unquantized tokens as `a`, for `run` to quantize inside or beside the GEMM.
@@ -48,7 +56,8 @@ class Product {
 
   Call& call_;
   Options options_;
-  int expected_batches_, expected_m_;
+  const FormatKernels* format_kernels_;  // null for FP8
+  Expectation expected_;
   bool can_quantize_ = false, scale_is_given_ = false;
 };
 

@@ -1,11 +1,16 @@
 #include "ops/weight_format.h"
 
+#include "ops/product_mxfp4.h"
+
 namespace fp8blk::ops {
 namespace {
 
 constexpr WeightFormat kE4M3{Element::kE4M3};
-constexpr WeightFormat kMxfp4{
-    .element = Element::kE2M1, .codes_per_byte = 2, .block_columns = 32, .activation_group = 128};
+constexpr WeightFormat kMxfp4{.element = Element::kE2M1,
+                              .codes_per_byte = 2,
+                              .block_columns = 32,
+                              .activation_group = 128,
+                              .kernels = &kMxfp4Kernels};
 
 }  // namespace
 

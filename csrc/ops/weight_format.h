@@ -4,13 +4,33 @@
 
 #include "ops/conditions.h"
 
+namespace fp8blk {
+struct GemmParams;
+struct Layer;
+}  // namespace fp8blk
+
 namespace fp8blk::ops {
+
+class Call;
+struct Options;
+struct Expectation;
+
+// The kernels of a format that the FP8 kernels do not serve.
+struct FormatKernels {
+  // Throws Unsupported if they cannot take these scales, on this GPU or under these options.
+  void (*require_support)(const Call&, const Tensor& scales, const Options&);
+  // `params.a` holds codes, or floats to be quantized.
+  void (*run_product)(Call&, const GemmParams& params, const Expectation&, const Options&);
+  // Both products of a layer. Sets `down.out`, which then has a row for each of `layer.slots.rows`.
+  void (*run_experts)(Call&, const Layer& layer, const GemmParams& up, GemmParams& down, const Options&);
+};
 
 struct WeightFormat {
   Element element;
   int codes_per_byte = 1;
   int64_t block_columns = 0;     // of its only block size, which has one row; 0 if it has any
   int64_t activation_group = 0;  // in which `linear` and `moe` quantize; 0 for the weight's own bk
+  const FormatKernels* kernels = nullptr;
 };
 
 // Refuses a dtype that no format has.

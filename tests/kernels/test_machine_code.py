@@ -134,6 +134,14 @@ def test_the_weight_gradient_neither_spills_nor_awaits_each_wgmma():
     assert count(code, "QGMMA") == 12 and count(code, "WARPGROUP.DEPBAR") <= 4
 
 
+def test_the_mxfp4_kernels_keep_their_sums_in_registers_and_await_wgmmas_together():
+    found = variants("90a", r"_ZN6fp8blk4sm905mxfp410mxfp4_gemmINS1_6TraitsILi(\d+)E")
+    for variant, code in found.items():
+        assert count(mainloop(code), "STL") + count(mainloop(code), "LDL") == 0, variant
+        batch = 2 if variant == max(found) else 4  # the last variant has fine groups
+        assert count(code, "QGMMA") >= batch * count(code, "WARPGROUP.DEPBAR") > 0, variant
+
+
 def test_no_buffer_of_scales_is_freed_before_it_has_been_read():
     """An arrival overtakes loads, which then get the next copy's scales: see `warp_arrive_after`."""
     names = [

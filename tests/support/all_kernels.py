@@ -11,7 +11,8 @@ import fp8blk
 from support import training_kernels
 from support.example_calls import KERNEL_OPS, example_call, map_tensors, raw
 from support.moe_layer import Layer
-from support.operands import FLOATS, random_pair, restrided
+from support.mxfp4_weights import BLOCK, random_mxfp4
+from support.operands import FLOATS, random_operand, random_pair, restrided
 from support.planned_cases import Case, can_be_specialized, cases_by_path, specialized_cases_by_path
 
 
@@ -185,6 +186,32 @@ def _product_calls(device, cases):
         yield call(f"MXFP8 {dtype}", Case("linear", 5, 72, 203, (1, 32), None), torch.int32, dtype)
 
 
+def _mxfp4_calls(device):
+    def weight(name, *shape):
+        codes, exponents, _ = random_mxfp4(*shape, device=device)
+        exponents[..., 0, -1] -= 20  # its slab takes the slow ways
+        return {name: codes, f"{name}_scales": exponents, "block_size": BLOCK}
+
+    def linear(m, k, dtype):
+        return {"x": torch.randn(m, k, device=device).to(dtype)} | weight("w", 200, k)
+
+    def gemm():
+        a = random_operand(70, 330, device=device, block_size=BLOCK)
+        return {"a": a.codes, "a_scales": a.scales} | weight("w", 77, 330)
+
+    def moe(tokens, dtype):
+        call = _experts(device, tokens, 1088, dtype)
+        return (
+            call | weight("w13", len(call["w13"]), 2 * 192, 1088) | weight("w2", len(call["w2"]), 1088, 192)
+        )
+
+    yield KernelCall("MXFP4 in fine groups", "gemm", gemm)
+    for (m, k), dtype in zip([(3, 4096), (40, 576), (130, 330)], FLOATS, strict=True):
+        yield KernelCall(f"MXFP4 linear, M {m}", "linear", functools.partial(linear, m, k, dtype))
+    for tokens, dtype in [(1, torch.bfloat16), (60, torch.float16), (250, torch.bfloat16)]:
+        yield KernelCall(f"MXFP4 experts, {tokens} tokens", "moe", functools.partial(moe, tokens, dtype))
+
+
 def calls(device, planned_for, cases=None):
     """`cases` has one for each path of the GEMM that is wanted; by default all are."""
     general, specialized = (
@@ -199,6 +226,7 @@ def calls(device, planned_for, cases=None):
             device, {path: case for path, case in specialized.items() if can_be_specialized(case)}
         ),
         *_large_grid_calls(device),
+        *(_mxfp4_calls(device) if torch.cuda.get_device_capability(planned_for) == (9, 0) else ()),
     ]
 
 

@@ -1,0 +1,135 @@
+"""The sm90 kernel for MXFP4 weights, in `moe`."""
+
+import math
+
+import pytest
+import torch
+
+import fp8blk
+from support import oracle
+from support.guard_bands import guarded
+from support.mxfp4_weights import BLOCK, random_mxfp4
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("native_sm90")]
+
+
+class Layer:
+    def __init__(self, tokens, experts, top_k, hidden, inner, dtype=torch.bfloat16, gated=True):
+        self.w13 = random_mxfp4(experts, (1 + gated) * inner, hidden, device="cuda", exponents=(124, 128))
+        self.w2 = random_mxfp4(experts, hidden, inner, device="cuda")
+        self.x = (torch.randn(tokens, hidden, device="cuda") / math.sqrt(hidden)).to(dtype)
+        self.ids = torch.rand(tokens, experts, device="cuda").argsort(1)[:, :top_k].contiguous()
+        self.weights = torch.rand(tokens, top_k, device="cuda") + 0.25
+
+    def arguments(self, rows=slice(None)):
+        names = ("x", "w13", "w13_scales", "w2", "w2_scales", "topk_ids", "topk_weights")
+        tensors = (self.x[rows], *self.w13[:2], *self.w2[:2], self.ids[rows], self.weights[rows])
+        return dict(zip(names, tensors, strict=True))
+
+    def run(self, rows=slice(None), **keywords):
+        return fp8blk.moe(**self.arguments(rows), block_size=BLOCK, **keywords)
+
+    def check(self):
+        out = guarded(lambda **given: fp8blk.moe(**given, block_size=BLOCK), self.arguments())
+        assert_close(
+            out, oracle.moe(self.x, self.w13.values, self.w2.values, self.ids, self.weights, 128).sum(1)
+        )
+
+
+def assert_close(out, expected):
+    """The tensor cores' small errors in the first product move some of the second's codes by a step."""
+    errors = (out.double() - expected).norm(dim=-1)
+    assert (errors <= 0.05 * expected.norm(dim=-1)).all()
+    assert errors.norm() <= 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 16, 30, 100, 190, 900])
+@pytest.mark.parametrize(("hidden", "inner"), [(2048, 256), (2880, 1440), (202, 70)])
+def test_shapes(tokens, hidden, inner):
+    Layer(tokens, 6, 3, hidden, inner, torch.float16 if tokens == 30 else torch.bfloat16).check()
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(2, 300), (200, 300), (9000, 40)])
+def test_many_experts_and_slots(tokens, experts):
+    Layer(tokens, experts, 8, 512, 128).check()
+
+
+def test_wide_experts_get_their_tokens_sorted():
+    layer = Layer(1200, 4, 2, 320, 1024)
+    layer.ids[::7, 1] = -1
+    layer.check()
+
+
+def test_float32_tokens():
+    Layer(20, 6, 3, 256, 128, torch.float32).check()
+
+
+@pytest.mark.parametrize("tokens", [2, 40, 500])
+def test_ids_that_repeat_or_name_no_expert(tokens):
+    layer = Layer(tokens, 64, 6, 1024, 256)
+    layer.ids = torch.randint(-2, 2, layer.ids.shape, device="cuda").int()
+    layer.ids[0, 0] = 1 << 20
+    layer.check()
+    layer.ids.fill_(-1)
+    assert not layer.run().any()
+
+
+@pytest.mark.parametrize("tokens", [2, 300])
+def test_exponents_far_apart(tokens):
+    layer = Layer(tokens, 4, 2, 1024, 384)
+    layer.w13 = random_mxfp4(4, 768, 1024, device="cuda", exponents=(100, 129))
+    layer.w2 = random_mxfp4(4, 1024, 384, device="cuda", exponents=(100, 129))
+    layer.check()
+
+
+@pytest.mark.parametrize("tokens", [2, 300])
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"swiglu_limit": 2.0, "swiglu_alpha": 1.702, "swiglu_beta": 1.0},
+        {"apply_router_weight_on_input": True, "scale_format": "ue8m0"},
+        {"activation": "gelu", "combine": False, "routed_scaling_factor": 2.5},
+        {"activation": "relu2"},
+    ],
+)
+@pytest.mark.parametrize("biases", [["w13"], ["w13", "w2"]])
+def test_activations_and_biases(tokens, keywords, biases):
+    layer = Layer(tokens, 5, 2, 1024, 352, gated=keywords.get("activation") != "relu2")
+    for name in biases:
+        bias = torch.randn(getattr(layer, name).codes.shape[:2], device="cuda").bfloat16()
+        keywords = keywords | {f"{name}_bias": bias}
+    out = layer.run(**keywords)
+    with fp8blk.config(backend="reference"):
+        assert_close(out, layer.run(**keywords).double())
+
+
+def test_batch_invariance():
+    layer = Layer(700, 8, 2, 2048, 512)
+    with fp8blk.config(batch_invariant=True):
+        whole = layer.run()
+        for tokens in (1, 20, 100):
+            oracle.assert_same_bits(layer.run(slice(-tokens, None)), whole[-tokens:])
+        with fp8blk.config(num_sms=1):
+            oracle.assert_same_bits(layer.run(), whole)
+
+
+@pytest.mark.parametrize("tokens", [1, 50, 2000])
+def test_replays_give_the_same_bits(tokens):
+    layer, graph = Layer(tokens, 16, 4, 2048, 256), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outs = [layer.run() for _ in range(20)]
+    for _ in range(5):
+        layer.x.normal_(std=0.02), layer.ids.random_(16)
+        graph.replay()
+        expected = layer.run()
+        assert all(torch.equal(out, expected) for out in outs)
+
+
+@pytest.mark.parametrize("tokens", [4, 300])
+def test_nan_stays_in_its_token(tokens):
+    layer = Layer(tokens, 4, 2, 1024, 192)
+    clean = layer.run()
+    layer.x[1, 700] = math.nan
+    out = layer.run()
+    assert not out[1].isfinite().any()
+    assert torch.equal(out[0], clean[0]) and torch.equal(out[2:], clean[2:])

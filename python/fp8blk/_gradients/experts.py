@@ -80,7 +80,7 @@ def sort_slots(topk_ids: Tensor, expert_map: Tensor | None, count: int) -> Slots
     each_expert = torch.arange(count, device=device, dtype=keys.dtype)
     offsets = torch.searchsorted(experts, each_expert, right=True, out_int32=True)
     rows = torch.arange(order.shape[0], device=device, dtype=torch.int32)
-    places = torch.where(is_live, rows.scatter(0, order, rows).view(ids.shape), -1)
+    places = torch.where(is_live, rows.scatter(0, order, rows).view(ids.shape), -1).contiguous()
     return Slots(order, order // max(ids.shape[1], 1), experts, offsets, places)
 
 

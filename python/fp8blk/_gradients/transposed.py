@@ -37,7 +37,7 @@ def transpose(w: Tensor, scales: Tensor, block_size: Sequence[int]) -> Transpose
     one_row_of_blocks, one_column_of_blocks = bn == -1 or bn >= n, bk == -1 or bk >= k
     if w.dtype != torch.float8_e4m3fn or not (one_row_of_blocks or one_column_of_blocks or bn % 32 == 0):
         # The scales change too often along the sum. If they are powers of two, this only shifts the codes.
-        values = _ops.dequantize_weight.default(w, scales, block_size, dtype=torch.float32)
+        values = _ops.dequantize_weight.default(w, scales, block_size)
         return quantize_transposed(values, "pow2")
     if scales.dtype != torch.float32:
         scales = _ops.unpack_weight_scales.default(w, scales, block_size)

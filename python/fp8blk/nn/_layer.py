@@ -179,9 +179,12 @@ class QuantizedLayer(nn.Module):
         if self._shifted_block is not None or not self._prepares_here():
             return
         weights = {name: self._stored(name) for name in self._WEIGHTS}
-        to = self._shifted_block = _preparation.choose_block_size(
-            list(weights.values()), self._block, keeps_changes=True
-        )
+        # Scales that a split has repeated would join on some ranks alone, which would then round differently.
+        are_powers_of_two = self.scale_format != "fp32" or weights[self._WEIGHTS[0]][1].element_size() == 1
+        if are_powers_of_two or not self._is_shard:
+            operands = list(weights.values())
+            self._shifted_block = _preparation.choose_block_size(operands, self._block, keeps_changes=True)
+        to = self._shifted_block
         for name, (codes, scales) in weights.items():
             key = f"{name}_scale_inv"
             if to is not None:

@@ -60,9 +60,9 @@ def _splitting(
                     dist.broadcast(as_bytes, group=mesh.get_group(), group_src=style.src_data_rank)
         try:
             yield
+            layer._is_shard = mesh.size() > 1
         finally:
             layer._prepare(widen=True)
-    layer._is_shard = mesh.size() > 1
 
 
 def _in_layout(x: Tensor, mesh: DeviceMesh, given: Placement, wanted: Placement) -> DTensor:

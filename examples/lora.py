@@ -1,4 +1,4 @@
-"""Fine-tunes a language model with LoRA on a frozen FP8 base, then merges the adapters. Needs peft."""
+"""Fine-tunes a language model with LoRA on a frozen FP8 base. Needs peft."""
 
 import argparse
 
@@ -38,7 +38,8 @@ def main(arguments: list[str] | None = None) -> None:
         model.save_pretrained(args.save)
     with torch.no_grad():
         print(f"with the adapters: loss {model.eval()(tokens, labels=tokens).loss:.3f}")
-        print(f"merged into FP8: loss {model.merge_and_unload()(tokens, labels=tokens).loss:.3f}")
+        with model.disable_adapter():
+            print(f"without them: loss {model(tokens, labels=tokens).loss:.3f}")
 
 
 if __name__ == "__main__":

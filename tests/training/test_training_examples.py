@@ -12,16 +12,16 @@ import train
 from support.tiny_models import make_model
 
 
-def test_lora_lowers_the_loss_and_merging_keeps_it(tmp_path, capsys):
+def test_lora_lowers_the_loss_and_leaves_the_base_alone(tmp_path, capsys):
     words = sorted(set(sample.TEXT.read_text(encoding="utf-8").split()))
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
     make_model("ragged", vocab_size=len(words), num_hidden_layers=1).save_pretrained(tmp_path)
     lora.main([str(tmp_path), "--steps", "6", "--tokens", "32", "--save", str(tmp_path / "adapters")])
-    first, *_, adapted, merged = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    first, *_, adapted, base = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
     assert adapted < first - 0.3
-    assert merged == pytest.approx(adapted, abs=0.05)
+    assert base == pytest.approx(first, abs=2e-3)
     assert (tmp_path / "adapters" / "adapter_model.safetensors").exists()
 
 

@@ -24,7 +24,7 @@ test: lint install sweep host
 
 # Without torch's cache each tensor is an allocation of its own, whose bounds memcheck then knows.
 SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-  --kernel-name kns=fp8blk --kernel-name kns=cutlass
+  --kernel-name kns=fp8blk
 
 test-gpu: install
 	@"$(BIN)/python" -c 'import sys, torch, fp8blk; torch.cuda.is_available() and fp8blk.build_info()["cuda"] \

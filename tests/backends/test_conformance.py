@@ -208,10 +208,9 @@ def test_the_drop_in_runs_on_it(backend):
         deep_gemm.fp8_gemm_nt(a[:2], (w.codes[0], w.scales[0]), d)
         assert_product(d, a.values, w.values[0])
     with backend.needing("experts"):
-        before = d[:50].clone()
         deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a[:2], w[:2], d, backend.integers(*[-1] * 50, *[2] * 100))
         assert_product(d[50:], a.values[50:], w.values[2])
-        assert torch.equal(d[:50], before)
+        assert not d[:50].any()
 
 
 @pytest.mark.usefixtures("fresh_compiler")

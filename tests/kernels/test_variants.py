@@ -113,7 +113,7 @@ def test_experts_at_the_sizes_of_every_path(check):
 def test_all_kernels_are_launched():
     calls = all_kernels.calls("cuda", torch.cuda.current_device())
     launched = set(launched_by(lambda call=call: call.run(**call.arguments()) for call in calls))
-    compiled = compiled_kernels("sm_{}{}a".format(*torch.cuda.get_device_capability()))
+    compiled = compiled_kernels(f"sm_{torch.cuda.get_device_capability()[0]}0a")
     assert compiled
     compiled = {name for name in compiled if "fill_sm" not in name}  # it is only asked about its occupancy
     missed = sorted(set(map(torch._C._demangle, compiled)) - launched)

@@ -207,7 +207,7 @@ def test_python_m_gives_one_line_and_no_traceback(source, tmp_path):
     assert re.search(f"error: {file}: it is truncated .* within model.norm.weight", result.stderr)
 
 
-@pytest.mark.parametrize("words", [[], ["quantize"], ["info"], ["bench"]])
+@pytest.mark.parametrize("words", [[], ["quantize"], ["info"], ["check"], ["bench"]])
 def test_help(words, capsys):
     with pytest.raises(SystemExit, match="0"):
         run(*words, "--help")

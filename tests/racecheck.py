@@ -34,7 +34,8 @@ def launch(part, parts):
     # The last case of each path stays: the smallest that goes round the rings of buffers, if any does.
     small.sort(key=lambda case: (case.k <= 2048, work(case)), reverse=True)
     calls = all_kernels.calls("cuda", device, {path_of(case, device): case for case in small})[part::parts]
-    all_kernels.launch(call._replace(settings=call.settings | {"num_sms": 1}) for call in calls)
+    ours = [call for call in calls if call.settings.get("backend") != "cutlass"]
+    all_kernels.launch(call._replace(settings=call.settings | {"num_sms": 1}) for call in ours)
 
 
 def is_relayed(earlier, later):

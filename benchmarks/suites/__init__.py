@@ -19,6 +19,7 @@ SUITES = (
     "moe",
     "training",
     "mxfp4",
+    "routed_moe",
     "memory",
     "drop_in",
     "triton_backends",

@@ -1,13 +1,15 @@
 // The slots' products are made either by one kernel (sm90/fused_moe/) or by two grouped products, and are
-// then combined.
+// then combined. One or two tokens may take sm90/few_tokens_moe/, which does all of that.
 #include "ops/experts.h"
 
 #include "ops/activation.h"
+#include "sm90/few_tokens_moe/few_tokens_moe.h"
 #include "sm90/fused_moe/fused_moe.h"
 
 namespace fp8blk::ops {
 namespace {
 
+namespace few = sm90::few_tokens_moe;
 namespace fused = sm90::fused_moe;
 
 void run_router(Call& call, const Router* router) {
@@ -70,17 +72,40 @@ void run_grouped_products(Call& call, const Layer& layer, Product& up, Product& 
   down.run();
 }
 
-bool suits_fused_experts(const Call& call, const Layer& layer, const GemmShape& up, const GemmShape& down) {
-  constexpr int kMostColumns = 1 << 16;  // offsets into the codes then fit 32 bits
-  const Slots& slots = layer.slots;
-  const int slot_count = slots.tokens * slots.top_k;
+// What both of Hopper's kernels for whole layers need.
+bool is_regular(const Call& call, const Layer& layer, const GemmShape& up, const GemmShape& down) {
   const auto suits = [](const GemmShape& shape) {
-    return shape.k % 16 == 0 && shape.k <= kMostColumns &&
-           (shape.block_k >= kBlockK || shape.block_k < shape.k);
+    return shape.k % 16 == 0 && (shape.block_k >= kBlockK || shape.block_k < shape.k);
   };
   return call.architecture() == 90 && bytes_of(layer.x.element) == 2 && layer.x.has_aligned_rows(2) &&
-         suits(up) && suits(down) && slot_count <= fused::kMaxSlots &&
-         slot_count <= 2 * fused::kMaxGroupSlots * greatest(slots.experts, slots.mapped_ids);
+         suits(up) && suits(down);
+}
+
+int all_experts(const Slots& slots) { return greatest(slots.experts, slots.mapped_ids); }
+
+// Whether the fused experts' first product would leave most SMs idle.
+bool has_few_tokens(const Slots& slots, const GemmShape& up, const GemmShape& down) {
+  constexpr int kMostTokens = 2, kMostTiles = 24;
+  return slots.tokens <= kMostTokens && slots.top_k <= few::kMaxTopK && up.k <= few::kMaxColumns &&
+         slots.tokens * slots.top_k * down.k_blocks() <= kMostTiles && few::takes(up) && few::takes(down);
+}
+
+void run_few_tokens(Call& call, const Layer& layer, GemmParams& up, const GemmParams& down,
+                    const CombineParams& combine, const Router* router) {
+  up.out = call.temporary(layer.slots.tokens * layer.slots.top_k, up.shape.n, layer.x.element);
+  const bool routes_inside = router != nullptr && router->route.experts <= few::kMaxSelfRoutedExperts;
+  routes_inside ? launch_router(router->product, call.stream()) : run_router(call, router);
+  few::launch_experts({layer, up, down, combine, routes_inside ? &router->route : nullptr}, call.stream());
+}
+
+bool suits_fused_experts(const Slots& slots, const GemmShape& up, const GemmShape& down) {
+  constexpr int kMostColumns = 1 << 16;  // offsets into the codes then fit 32 bits
+  const int slot_count = slots.tokens * slots.top_k;
+  // Each slot group is a pass over its expert's weights. Narrow experts can afford more: their grouped
+  // products spend most of their time on moving tokens.
+  const int passes = (down.k <= 2 * kBlockK ? 4 : 2) / fused::parts_of(down);
+  return greatest(up.k, down.k) <= kMostColumns && slot_count <= fused::kMaxSlots &&
+         slot_count <= greatest(passes, 1) * fused::kMaxGroupSlots * all_experts(slots);
 }
 
 bool can_route_inside(const Layer& layer, const Router& router, const GemmShape& up, const GemmShape& down) {
@@ -168,20 +193,29 @@ void run_experts(Call& call, const ExpertArguments& experts, const Choices& choi
       call.view(experts.w2_bias),
       experts.scale_format == ScaleFormat::kFloat32 ? ScaleFormat::kFloat32 : ScaleFormat::kPowerOfTwo,
       experts.weight_on_input};
-  if (const FormatKernels* kernels = format_of(w13).kernels; kernels && bytes_of(x.element()) == 2) {
+  CombineParams combining{{},
+                          *out.view(2),
+                          down.params.shape.n,
+                          float(experts.routed_scaling_factor),
+                          !layer.weight_on_input,
+                          combine,
+                          layer.down_bias};
+  const GemmShape &up_shape = up.params.shape, &down_shape = down.params.shape;
+  const FormatKernels* format_kernels = format_of(w13).kernels;
+  const bool regular = format_kernels == nullptr && is_regular(call, layer, up_shape, down_shape);
+  if (regular && experts.options.num_sms == 0 && has_few_tokens(layer.slots, up_shape, down_shape))
+    return run_few_tokens(call, layer, up.params, down.params, combining, choices.router);
+  if (format_kernels != nullptr && bytes_of(x.element()) == 2) {
     run_router(call, choices.router);
-    kernels->run_experts(call, layer, up.params, down.params, experts.options);
-  } else if (suits_fused_experts(call, layer, up.params.shape, down.params.shape)) {
+    format_kernels->run_experts(call, layer, up.params, down.params, experts.options);
+  } else if (regular && suits_fused_experts(layer.slots, up_shape, down_shape)) {
     run_fused_experts(call, layer, up.params, down.params, choices.router, experts.options);
   } else {
     run_router(call, choices.router);
     run_grouped_products(call, layer, up, down, alignment);
   }
-  launch_combine_slots(
-      layer.slots,
-      {down.params.out, *out.view(2), down.params.shape.n, float(experts.routed_scaling_factor),
-       !layer.weight_on_input, combine, layer.down_bias},
-      stream);
+  combining.products = down.params.out;
+  launch_combine_slots(layer.slots, combining, stream);
 }
 
 }  // namespace fp8blk::ops

@@ -84,8 +84,9 @@ __global__ void __launch_bounds__(kStripThreads, kPlain ? 5 : 3)
     const int64_t rows = rows_of<kPlain>(swiglu, batch);
     begin_quantizing(params);
     for (int64_t cta = blockIdx.x; cta * kStripThreads >> teams.shift < rows; cta += gridDim.x) {
-      const int64_t row = teams.row(cta);
-      const auto place = [&](int column) { return StripPlace{batch, row, column, row < rows}; };
+      // Backwards, as L2 still has the last rows that a product wrote.
+      const int64_t row = rows - 1 - teams.row(cta);
+      const auto place = [&](int column) { return StripPlace{batch, row, column, row >= 0}; };
       quantize_whole_row(
           teams, params.eps, params.format,
           [&](int column, Strip& values) {

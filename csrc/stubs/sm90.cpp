@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "sm90/cutlass_gemm/gemm.h"
+#include "sm90/few_tokens_moe/few_tokens_moe.h"
 #include "sm90/fp8_gemm/gemm.h"
 #include "sm90/fused_moe/fused_moe.h"
 #include "sm90/mxfp8_gemm/gemm.h"
@@ -24,6 +25,7 @@ void mxfp8::launch_upconvert_head(const GemmParams&, const Bf16Operand&, const T
 }
 void mxfp8::launch_gemm(const GemmParams&, const Bf16Operand&, const Plan&, cudaStream_t) { refuse(); }
 
+void few_tokens_moe::launch_experts(const Params&, cudaStream_t) { refuse(); }
 void fused_moe::launch_experts(const Params&, cudaStream_t) { refuse(); }
 
 void stock::launch_gemm(const GemmParams&, const Capacity&, int, cudaStream_t) { refuse(); }

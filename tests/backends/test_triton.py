@@ -13,6 +13,7 @@ import torch
 
 import fp8blk
 from support import oracle
+from support.moe_layer import Layer
 from support.mxfp4_weights import BLOCK, random_mxfp4
 from support.operands import (
     FLOATS,
@@ -299,6 +300,22 @@ def test_wild_routes_write_nothing_outside(device, routing):
     keywords = {"upconverts": False, "routing": routing, "routes": routes}
     gemm.multiply(a.codes, a.scales, w.codes, w.scales, fenced[1], (128, 128), gemm.Options(), **keywords)
     assert (fenced[::2] == -7).all() and (fenced[1, 0] != -7).all() and (fenced[1, 1::2] == -7).all()
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"swiglu_limit": 0.75, "swiglu_alpha": 1.702, "swiglu_beta": 1.0},
+        {"activation": "gelu_tanh"},
+        {"activation": "relu2"},
+    ],
+    ids=str,
+)
+def test_moe_with_biases(device, backend, keywords):
+    layer = Layer(device, 4, 3, 2, 32, 48, gated=keywords.get("activation") != "relu2")
+    layer.ids[1, 0] = -1
+    layer.check(on_input=True, scale_format="ue8m0", **keywords, **layer.biases())
 
 
 @both_backends

@@ -132,6 +132,7 @@ def test_many_rows_give_the_bits_of_few(tokens, hidden, inner, dtype, on_input):
         (300, 64, 7, 256, 128),
         (1024, 200, 8, 128, 128),
         (2730, 700, 12, 128, 128),
+        (8192, 1100, 8, 128, 128),
     ],
     ids=str,
 )
@@ -172,7 +173,7 @@ def test_fused_experts_keywords(activation, scale_dtype, dtype):
     "block_size", [(128, 128), (1, 128), (128, 64), (64, 64), (1, 32), (1, -1), (-1, -1), (128, -1)], ids=str
 )
 @pytest.mark.parametrize(
-    "sizes", [(1, 8, 4, 512, 256), (20, 3, 2, 720, 208), (70, 5, 3, 1152, 1168), (9, 4, 2, 4224, 96)], ids=str
+    "sizes", [(3, 8, 4, 512, 256), (20, 3, 2, 720, 208), (70, 5, 3, 1152, 1168), (9, 4, 2, 4224, 96)], ids=str
 )
 def test_fused_experts_recipes(sizes, block_size):
     for scale_dtype, num_sms in [(torch.float32, None), (torch.bfloat16, 2), (torch.int32, None)]:
@@ -278,3 +279,33 @@ def test_unchosen_experts_are_not_read(device):
     for weight in (layer.w13, layer.w2):
         bits(weight.codes)[1::2], weight.scales[1::2] = 0x7F, math.nan
     assert_same_bits(layer.run(), clean)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block_size", [(128, 128), (128, 64), (32, 32), (1, -1), (-1, -1)], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (1, 9, 1, 128, 128),
+        (1, 70, 8, 2048, 384),
+        (2, 64, 6, 4224, 208),
+        (1, 20, 13, 720, 48),
+        (1, 4, 1, 512, 2960),
+        (1, 2, 2, 16384, 128),
+    ],
+    ids=str,
+)
+def test_few_tokens(sizes, block_size):
+    for dtype, gated in [(torch.bfloat16, True), (torch.float16, False)]:
+        layer = Layer("cuda", *sizes, dtype=dtype, block_size=block_size, scale_dtype=dtype, gated=gated)
+        keywords = {} if gated else {"activation": "relu2"}
+        layer.check(**keywords)
+        layer.assert_fused_experts_give_the_bits_of_grouped_products(**keywords)
+        layer.ids[:, 1::4] = -1
+        keywords |= layer.biases() | {"scale_format": "pow2", "routed_scaling_factor": 2.5}
+        layer.assert_fused_experts_give_the_bits_of_grouped_products(**keywords, combine=gated)
+        layer.assert_fused_experts_give_the_bits_of_grouped_products(
+            **keywords, apply_router_weight_on_input=True
+        )
+        layer.x[0, 5] = math.inf
+        assert layer.run(**keywords)[0].isnan().all()

@@ -191,7 +191,7 @@ def check_routed_moe(device, tokens, experts, top_k, hidden):
             )
 
 
-@pytest.mark.parametrize("tokens", [5, 70])
+@pytest.mark.parametrize("tokens", [1, 5, 70])
 def test_routed_moe_beyond_the_usual(device, tokens):
     for hidden, dtype, block_size in [
         (256, torch.bfloat16, (128, 128)),

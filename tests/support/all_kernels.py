@@ -83,10 +83,44 @@ def _call_like_example(device, op, m=5, **changes):
     return KernelCall(f"{op} M {m} {changes}", op, functools.partial(_example, device, op, m, **changes))
 
 
-def _experts(device, tokens, hidden=256, dtype=torch.bfloat16):
-    layer = Layer(device, tokens, hidden=hidden, inner=384, dtype=dtype)
+def _experts(device, tokens, hidden=256, dtype=torch.bfloat16, block_size=(128, 128), biased=False):
+    layer = Layer(device, tokens, hidden=hidden, inner=384, dtype=dtype, block_size=block_size)
     names = ("x", "w13", "w13_scales", "w2", "w2_scales", "topk_ids", "topk_weights")
-    return dict(zip(names, layer.arguments(), strict=True))
+    keywords = {"block_size": block_size} | (layer.biases() if biased else {})
+    return dict(zip(names, layer.arguments(), strict=True)) | keywords
+
+
+def _routed_experts(device, tokens, dtype):
+    call = _experts(device, tokens, dtype=dtype)
+    del call["topk_ids"], call["topk_weights"]
+    expert_map = torch.randint(-1, 6, (300,), dtype=torch.int32, device=device)
+    return call | {
+        "router": torch.randn(300, 256, device=device).to(dtype),
+        "top_k": 3,
+        "expert_map": expert_map,
+    }
+
+
+def _logits(device, experts):
+    return {"logits": torch.randn(5, experts, device=device), "top_k": 4}
+
+
+def _expert_calls(device):
+    def call(op, arguments, *sizes, **keywords):
+        return KernelCall(
+            f"{op} {sizes} {keywords}", op, functools.partial(arguments, device, *sizes, **keywords)
+        )
+
+    for tokens, block_size in itertools.product((1, 20), [(128, 128), (128, 64), (32, 32), (1, -1)]):
+        yield call("moe", _experts, tokens, 272, block_size=block_size, biased=True)
+    for dtype in FLOATS:
+        yield call("moe", _experts, 5, 203, dtype, (1, -1), biased=True)
+        yield call("moe", _experts, 300, 256, dtype, biased=True)
+        for changes in [{"group_size": 128, "swiglu_limit": 1.0}, {"group_size": -1}]:
+            yield _call_like_example(device, "silu_mul_quantize", dtype=dtype, masked_m=None, **changes)
+        yield from (call("routed_moe", _routed_experts, tokens, dtype) for tokens in (1, 20, 40, 300))
+    yield call("routed_moe", _routed_experts, 1400, torch.bfloat16)
+    yield from (call("route", _logits, experts) for experts in (100, 200, 400, 800))
 
 
 def _large_grid_calls(device):
@@ -220,6 +254,7 @@ def calls(device, planned_for, cases=None):
     )
     return [
         *_example_calls(device),
+        *_expert_calls(device),
         *_block_calls(device),
         *_product_calls(device, general),
         *_specialized_calls(

@@ -1,9 +1,7 @@
-// What the fused experts' math warps do with a staged tile. Their arithmetic is that of swiglu_quantize, bit
-// for bit.
+// What the fused experts' math warps do with a staged tile.
 #pragma once
 
-#include "quantize/activation.cuh"
-#include "quantize/bias.cuh"
+#include "moe/activate_slot.cuh"
 #include "quantize/encode.cuh"
 #include "sm90/fused_moe/shared_memory.cuh"
 
@@ -12,42 +10,6 @@ namespace fp8blk::sm90::fused_moe {
 // A team of lanes makes one K block of a row of the second product's tokens.
 constexpr int kTeamLanes = kBlockK / kStrip, kTeamsInWarp = 32 / kTeamLanes,
               kTeams = kMathWarps * kTeamsInWarp;
-
-// The activations of a slot from `column` on, whose inputs are staged at `from`. Zeros past the row's end.
-__device__ __forceinline__ void activate_staged(const Arguments& args, const char* from, int expert,
-                                                unsigned slot, int column, Strip& gate) {
-  const Layer& layer = args.layer;
-  const int columns = args.phases[kDown].k;
-  const bool is_gated = layer.activation.is_gated();
-  Strip up;
-  const auto load = [&]<Element kElement>(RawStrip<kElement> raw) {
-    raw.load_aligned(from), raw.to_floats(gate);
-    raw.load_aligned(from + (is_gated ? 2 * kHalfRows : 0)), raw.to_floats(up);
-  };
-  layer.x.element == Element::kBFloat16 ? load(RawStrip<Element::kBFloat16>{})
-                                        : load(RawStrip<Element::kFloat16>{});
-  if (layer.weight_on_input) {
-    const Slots& slots = layer.slots;
-    const float factor =
-        load_float(slots.weights.at(0, slot / slots.top_k, slot % slots.top_k), slots.weights.element);
-#pragma unroll
-    for (int i = 0; i < kStrip; ++i) gate[i] = __fmul_rn(gate[i], factor), up[i] = __fmul_rn(up[i], factor);
-  }
-  if (layer.up_bias.data != nullptr && column < columns) {
-    add_bias(gate, layer.up_bias, expert, column);
-    if (is_gated) add_bias(up, layer.up_bias, expert, columns + column);
-  }
-  if (layer.activation.is_plain_swiglu()) {
-#pragma unroll
-    for (int i = 0; i < kStrip; ++i) gate[i] = plain_swiglu(gate[i], up[i]);
-  } else {
-    activate(gate, up, layer.activation);
-  }
-  if (column >= columns) {
-#pragma unroll
-    for (float& value : gate) value = 0;
-  }
-}
 
 // Tells the gather warps of this many K blocks, over all rows. The whole warp calls.
 __device__ __forceinline__ void publish(SlotGroup& slot_group, int blocks) {
@@ -115,8 +77,9 @@ __device__ __forceinline__ void store_activations(const Arguments& args, const I
       const int row = top + lane_index() / kTeamLanes;
       const unsigned slot = item.slots[min(row, item.rows - 1)];
       Strip values;
-      activate_staged(args, staged_tile(args) + row * kStagedPitch + 2 * (half * kHalfRows + strip * kStrip),
-                      item.expert, slot, block * kBlockK + strip * kStrip, values);
+      const char* gate = staged_tile(args) + row * kStagedPitch + 2 * (half * kHalfRows + strip * kStrip);
+      activate_slot(args.layer, gate, gate + 2 * kHalfRows, item.expert, slot,
+                    block * kBlockK + strip * kStrip, down.k, values);
       if (waits_for_scale && row < item.rows) {
 #pragma unroll
         for (int i = 0; i < kStrip; i += 4)  // in an order that fills whole lines

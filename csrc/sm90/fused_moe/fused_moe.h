@@ -8,7 +8,7 @@
 
 namespace fp8blk::sm90::fused_moe {
 
-constexpr int kMaxSlots = 1 << 15;  // one CTA sorts them
+constexpr int kMaxSlots = 1 << 16;
 constexpr int kMaxGroupSlots = 64;
 
 // Slots that chose the same expert, and share a pass over its weights.

@@ -1,5 +1,7 @@
-// What comes before the fused experts, in one launch: its first CTA sorts the slots into slot groups, and the
-// others quantize the tokens. With a router, its tiles take the first one's place.
+// What comes before the fused experts, in one launch: its first CTAs sort the slots into slot groups, and the
+// others quantize the tokens. With a router, its tiles take the first ones' place.
+#include <cub/block/block_scan.cuh>
+
 #include "common/launch.cuh"
 #include "moe/expert_ids.cuh"
 #include "moe/router.cuh"
@@ -11,6 +13,7 @@ namespace fp8blk::sm90::fused_moe {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+constexpr int kSorters = 16;  // of more slots than one CTA's registers hold
 constexpr int kMaxBatch = 4;  // ids that a thread loads before it uses one
 
 // How tokens become the first product's `a`.
@@ -47,7 +50,7 @@ Tokens tokens_of(const Params& params, int threads) {
 struct Arguments {
   Slots slots;
   Agenda* agenda;
-  int group_shift;
+  int group_shift, sorters;
   Tokens tokens;
 };
 
@@ -55,79 +58,112 @@ __device__ __forceinline__ void clear_counts(SlotGroup& slot_group) {
   slot_group.requested = slot_group.unscaled = slot_group.activated = 0;
 }
 
-// The order of the slot groups and of their slots varies from call to call, which changes no result.
+// Writes an expert's slot groups, from `first` on, but for their slots.
+__device__ __forceinline__ void open_groups(const Arguments& args, int first, int expert, int rows) {
+  const int group_slots = 1 << args.group_shift;
+#pragma unroll 1
+  for (int left = rows; left > 0; left -= group_slots) {
+    SlotGroup& slot_group = args.agenda->slot_group(first++);
+    slot_group.expert = expert, slot_group.rows = min(left, group_slots);
+    slot_group.has_siblings = rows > group_slots, clear_counts(slot_group);
+  }
+}
+
+// `place` counts from the first slot of the first slot group, as if all were full.
+__device__ __forceinline__ void put_slot(const Arguments& args, int place, int slot) {
+  args.agenda->slot_group(place >> args.group_shift).slots[place & ((1 << args.group_shift) - 1)] = slot;
+}
+
+// Calls `f(slot, expert, i)` for kBatch of this thread's slots, from the CTA's slot `first` on.
+template <int kBatch, class F>
+__device__ __forceinline__ void for_batch_of_slots(const Slots& slots, int first, F f) {
+  const int count = slots.tokens * slots.top_k;
+  const auto slot = [&](int i) { return int(first + i * blockDim.x + threadIdx.x); };
+  const char* addresses[kBatch];
+  int experts[kBatch];
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) addresses[i] = id_address(slots, min(slot(i), count - 1));
+  wait_for_previous_kernel();
+  load_experts(slots, addresses, experts);
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) {
+    if (slot(i) < count) f(slot(i), experts[i], i);
+  }
+}
+
+// Each expert's slots, and later its first place.
+extern __shared__ int counters[];
+
+__device__ __forceinline__ void clear_counters(const Slots& slots) {
+  for (int expert = threadIdx.x; expert < slots.experts; expert += blockDim.x) counters[expert] = 0;
+  __syncthreads();
+}
+
+// For one batch of slots. The order of the slot groups and of their slots varies from call to call, which
+// changes no result.
 template <int kBatch>
 __device__ __forceinline__ void list_groups(const Arguments& args) {
-  extern __shared__ int counters[];  // each expert's slots, and later its first slot group
   __shared__ int slot_groups;
-  const Slots& slots = args.slots;
-  const int count = slots.tokens * slots.top_k, group_slots = 1 << args.group_shift, threads = blockDim.x;
-  const auto for_each_batch = [&](auto f) {
-#pragma unroll 1
-    for (int top = 0; top < count; top += kBatch * threads) {
-      f(top + threadIdx.x);
-      if (kBatch == 1) break;
-    }
-  };
-  for (int expert = threadIdx.x; expert < slots.experts; expert += threads) counters[expert] = 0;
   if (threadIdx.x == 0) slot_groups = 0;
-  __syncthreads();
-
-  // A slot's expert and its rank there, or -1. With more than one batch they wait in slots.rows.
-  int places[kBatch];
-  const bool spills = kBatch > 1 && count > kBatch * threads;
-  for_each_batch([&](int first) {
-    const char* addresses[kBatch];
-    int experts[kBatch];
+  clear_counters(args.slots);
+  int experts[kBatch], ranks[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) addresses[i] = id_address(slots, min(first + i * threads, count - 1));
-    wait_for_previous_kernel();
-    load_experts(slots, addresses, experts);
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int slot = first + i * threads;
-      places[i] =
-          slot < count && experts[i] >= 0 ? experts[i] * kMaxSlots + atomicAdd(&counters[experts[i]], 1) : -1;
-      if (spills && slot < count) slots.rows[slot] = places[i];
-    }
-  });
-  const auto for_each_live_slot = [&](auto f) {
-    for_each_batch([&](int first) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (spills) places[i] = first + i * threads < count ? slots.rows[first + i * threads] : -1;
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int slot = first + i * threads;
-        if (places[i] >= 0) {
-          f(slot, places[i] / kMaxSlots, places[i] % kMaxSlots);
-        } else if (slot < count) {
-          slots.rows[slot] = -1;
-        }
-      }
-    });
-  };
-  __syncthreads();
-
-  for_each_live_slot([&](int, int expert, int rank) {
-    if (rank > 0) return;
-    const int rows = counters[expert], own = (rows + group_slots - 1) >> args.group_shift;
-    const int first = counters[expert] = atomicAdd(&slot_groups, own);
-#pragma unroll 1
-    for (int j = 0; j < own; ++j) {
-      SlotGroup& slot_group = args.agenda->slot_group(first + j);
-      slot_group.expert = expert, slot_group.rows = min(rows - j * group_slots, group_slots);
-      slot_group.has_siblings = own > 1, clear_counts(slot_group);
-    }
+  for (int& rank : ranks) rank = -1;
+  for_batch_of_slots<kBatch>(args.slots, 0, [&](int slot, int expert, int i) {
+    experts[i] = expert;
+    if (expert >= 0) ranks[i] = atomicAdd(&counters[expert], 1);
+    args.slots.rows[slot] = expert >= 0 ? slot : -1;
   });
   __syncthreads();
-
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) {
+    if (ranks[i] != 0) continue;
+    const int rows = counters[experts[i]],
+              first = atomicAdd(&slot_groups, ((rows - 1) >> args.group_shift) + 1);
+    counters[experts[i]] = first << args.group_shift;
+    open_groups(args, first, experts[i], rows);
+  }
+  __syncthreads();
   if (threadIdx.x == 0) *args.agenda = {slot_groups, 0};
-  for_each_live_slot([&](int slot, int expert, int rank) {
-    args.agenda->slot_group(counters[expert] + (rank >> args.group_shift)).slots[rank & (group_slots - 1)] =
-        slot;
-    slots.rows[slot] = slot;
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) {
+    if (ranks[i] >= 0) put_slot(args, counters[experts[i]] + ranks[i], i * blockDim.x + threadIdx.x);
+  }
+}
+
+// For more slots, whose scattered stores would take one SM long. Each CTA counts them all, and lists those of
+// every kSorters-th expert.
+__device__ __forceinline__ void list_share_of_groups(const Arguments& args) {
+  using Scan = cub::BlockScan<int, kMaxThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage scan_storage;
+  const Slots& slots = args.slots;
+  const auto is_own = [](unsigned index) { return index % kSorters == blockIdx.x; };
+  const auto for_each_slot = [&](auto f) {
+#pragma unroll 1
+    for (int first = 0; first < slots.tokens * slots.top_k; first += 2 * kMaxBatch * kMaxThreads)
+      for_batch_of_slots<2 * kMaxBatch>(slots, first, f);
+  };
+  clear_counters(slots);
+  for_each_slot([&](int slot, int expert, int) {
+    if (expert >= 0) atomicAdd(&counters[expert], 1);
+    if (is_own(slot / 32)) slots.rows[slot] = expert >= 0 ? slot : -1;
+  });
+  __syncthreads();
+  int slot_groups = 0;
+  for (int expert = threadIdx.x; expert - int(threadIdx.x) < slots.experts; expert += kMaxThreads) {
+    const int rows = expert < slots.experts ? counters[expert] : 0;
+    int before, total;
+    Scan(scan_storage).ExclusiveSum(((rows - 1) >> args.group_shift) + 1, before, total);
+    if (rows > 0 && is_own(expert)) {
+      counters[expert] = (slot_groups + before) << args.group_shift;
+      open_groups(args, slot_groups + before, expert, rows);
+    }
+    slot_groups += total;
+    __syncthreads();
+  }
+  if (threadIdx.x == 0 && blockIdx.x == 0) *args.agenda = {slot_groups, 0};
+  for_each_slot([&](int slot, int expert, int) {
+    if (expert >= 0 && is_own(expert)) put_slot(args, atomicAdd(&counters[expert], 1), slot);
   });
 }
 
@@ -170,8 +206,10 @@ __device__ __forceinline__ void quantize_tokens(const Tokens& tokens, int cta) {
 template <bool kPlainBlocks>
 __global__ void __launch_bounds__(kMaxThreads, 1) prepare_experts(const __grid_constant__ Arguments args) {
   let_next_kernel_start();
-  const int cta = int(blockIdx.x) - 1;
-  if (cta < 0) {
+  const int cta = int(blockIdx.x) - args.sorters;
+  if (cta < 0 && args.sorters > 1) {
+    list_share_of_groups(args);
+  } else if (cta < 0) {
     args.slots.tokens* args.slots.top_k <= blockDim.x ? list_groups<1>(args) : list_groups<kMaxBatch>(args);
   } else if (args.tokens.x.element == Element::kBFloat16) {
     quantize_tokens<Element::kBFloat16, kPlainBlocks>(args.tokens, cta);
@@ -215,9 +253,11 @@ void launch_prepare(const Params& params, cudaStream_t stream) {
   // A small CTA starts beside the kernel before it.
   const int threads = slots.tokens * slots.top_k <= 256 * kMaxBatch ? 256 : kMaxThreads;
   const Arguments args{slots, params.agenda, std::countr_zero(unsigned(group_slots(slots.tokens))),
+                       slots.tokens * slots.top_k > kMaxBatch * kMaxThreads ? kSorters : 1,
                        tokens_of(params, threads)};
   launch(params.up.shape.block_k == kBlockK ? prepare_experts<true> : prepare_experts<false>,
-         {dim3(1 + args.tokens.ctas(threads)), threads, slots.experts * int{sizeof(int)}}, stream, args);
+         {dim3(args.sorters + args.tokens.ctas(threads)), threads, slots.experts * int{sizeof(int)}}, stream,
+         args);
 }
 
 }  // namespace fp8blk::sm90::fused_moe

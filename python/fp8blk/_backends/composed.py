@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._activation import Activation
+from .._config import options_of
 from .._formats import activation_group
 from .reference.fused_quantizers import activate
 from .reference.pieces import as_rows
@@ -148,16 +150,23 @@ def routed_moe(
     fp32_logits: bool,
     **rest: Any,
 ) -> Tensor:
-    # In float64 the order of a sum, which varies with the number of tokens, does not show.
-    logits = x.double() @ router.double().T
-    if router_bias is not None:
-        logits += router_bias
+    logits_dtype = torch.float32 if fp32_logits else x.dtype
+    if x.is_cpu or options_of(rest["options"]).batch_invariant:
+        dtype = (
+            torch.float64
+        )  # where the order of a sum, which varies with the number of tokens, does not show
+    elif router.dtype == logits_dtype and (router_bias is None or router_bias.dtype == logits_dtype):
+        dtype = logits_dtype
+    else:
+        dtype = torch.float32
+    with torch.autocast(x.device.type, enabled=False):
+        logits = F.linear(
+            x.to(dtype), router.to(dtype), None if router_bias is None else router_bias.to(dtype)
+        )
     choice = {
         key: rest.pop(key)
         for key in ("top_k", "scoring", "renormalize", "bias", "groups", "top_groups", "is_padding")
     }
-    ids, weights = torch.ops.fp8blk.route.default(
-        logits.to(torch.float32 if fp32_logits else x.dtype), **choice
-    )
+    ids, weights = torch.ops.fp8blk.route.default(logits.to(logits_dtype), **choice)
     out: Tensor = torch.ops.fp8blk.moe.default(x, topk_ids=ids, topk_weights=weights, **rest)
     return out

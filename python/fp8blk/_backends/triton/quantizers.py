@@ -1,7 +1,6 @@
 """The ops that quantize activations, and the forms of them that `linear` and `moe` use."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -139,11 +138,10 @@ def activate(
     x: Tensor, activation: Activation, group_size: int | None, scale_format: str, **per_row: Any
 ) -> tuple[Tensor, Tensor | None]:
     """The activation of a dense matrix's first rows: codes and scales, or values if no group_size."""
-    launch = partial(_launch, x, activation=activation, **per_row)
     if group_size is None:
         values = x.new_empty((*x.shape[:-1], x.shape[-1] // inputs_of(activation.name)))
-        launch(values, None, None)
+        _launch(x, values, None, None, activation=activation, **per_row)
         return values, None
     q, scales = fake_silu_mul_quantize(x, group_size, scale_format, "tma", activation.name)
-    launch(q, scales, scale_format, group_size)
+    _launch(x, q, scales, scale_format, group_size, activation=activation, **per_row)
     return q, scales

@@ -68,6 +68,30 @@ def test_an_adapter_from_bf16_loads_merges_and_unmerges(device, adapter, tmp_pat
     assert_same_bits(logits(fp8blk.from_pretrained(tmp_path / "merged", device=device)), logits(merged))
 
 
+@pytest.mark.parametrize("recipe", ["fp32", "ue8m0", "mxfp4"])
+def test_merging_keeps_an_adapter_that_is_far_below_a_codes_step(device, recipe):
+    if recipe == "mxfp4":
+        codes = torch.randint(256, (512, 256), dtype=torch.uint8) & 0xDD
+        scales = torch.full((512, 16), 120, dtype=torch.uint8)
+        layer = fp8blk.nn.Linear.from_quantized(codes, scales, block_size=(1, 32))
+    else:
+        layer = fp8blk.nn.Linear.from_float(torch.nn.Linear(512, 512, bias=False), scale_format=recipe)
+
+    def values():
+        return fp8blk.dequantize_weight(*layer.state_dict().values(), layer.block_size, dtype=torch.float32)
+
+    model = torch.nn.Sequential(layer).to(device)
+    model = get_peft_model(model, LoraConfig(target_modules=["0"], init_lora_weights=False))
+    old, wrapper = values(), model.base_model.model[0]
+    wrapper.scaling["default"] *= float(
+        0.015 * old.norm() / wrapper.get_delta_weight("default").norm().detach()
+    )
+    change = wrapper.get_delta_weight("default").detach()
+    model.merge_and_unload()
+    assert float(((values() - old) * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.1)
+    assert distance(values(), old + change) < (0.1 if recipe == "mxfp4" else 0.04)
+
+
 def test_transformers_load_adapter(tmp_path):
     reference = get_peft_model(unquantized("llama"), copy.deepcopy(ADAPTERS["lora"][1]))
     reference.save_pretrained(tmp_path / "adapter")

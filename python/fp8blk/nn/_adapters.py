@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _formats
+from . import _stochastic_rounding
 from ._experts import Experts
 from ._layer import QuantizedLayer, frozen, refusing_as
 from ._linear import Linear, ReadLinear
@@ -46,7 +47,7 @@ def _dequantized(layer: QuantizedLayer, dtype: torch.dtype, *, may_change: bool)
     with refusing_as("fp8blk"):
         for name, tensor in values.items():
             if not torch.equal(tensor, layer._dequantized(name, tensor.dtype)):
-                layer._write_values(name, tensor)
+                _stochastic_rounding.write(layer, name, tensor)
 
 
 def _update_layer(wrapper: Any, *args: Any, **kwargs: Any) -> Any:

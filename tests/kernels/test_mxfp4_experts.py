@@ -31,9 +31,10 @@ class Layer:
 
     def check(self):
         out = guarded(lambda **given: fp8blk.moe(**given, block_size=BLOCK), self.arguments())
-        assert_close(
-            out, oracle.moe(self.x, self.w13.values, self.w2.values, self.ids, self.weights, 128).sum(1)
-        )
+        assert_close(out, self.expected())
+
+    def expected(self):
+        return oracle.moe(self.x, self.w13.values, self.w2.values, self.ids, self.weights, 128).sum(1)
 
 
 def assert_close(out, expected):
@@ -101,6 +102,38 @@ def test_activations_and_biases(tokens, keywords, biases):
     out = layer.run(**keywords)
     with fp8blk.config(backend="reference"):
         assert_close(out, layer.run(**keywords).double())
+
+
+@pytest.mark.parametrize("tokens", [1, 100, 2000])
+def test_an_expert_map(tokens):
+    layer = Layer(tokens, 4, 4, 512, 256)
+    expert_map = torch.tensor([-1, 2, -1, 0, 3, -1, 1, -1], dtype=torch.int32, device="cuda")
+    layer.ids = torch.rand(tokens, 8, device="cuda").argsort(1)[:, :4]
+    out = layer.run(expert_map=expert_map)
+    layer.ids = expert_map[layer.ids]
+    assert_close(out, layer.expected())
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_routed_moe(tokens):
+    layer = Layer(tokens, 16, 4, 1024, 256)
+    router = torch.randn(16, 1024, device="cuda").bfloat16()
+    out = fp8blk.routed_moe(layer.x, router, *layer.w13[:2], *layer.w2[:2], 4, block_size=BLOCK)
+    layer.ids, layer.weights = fp8blk.route((layer.x.double() @ router.double().T).bfloat16(), 4)
+    assert_close(out, layer.expected())
+
+
+def test_an_expert_past_two_gigabytes():
+    layer, experts = Layer(5, 1, 1, 1024, 256), 8192
+    expected, arguments = layer.expected(), layer.arguments()
+    for name in ("w13", "w13_scales", "w2", "w2_scales"):
+        last = arguments[name]
+        spacing = last.numel() + 4096
+        stack = last.new_empty_strided((experts, *last.shape[1:]), (spacing, *last.stride()[1:]))
+        stack[-1:], arguments[name] = last, stack
+    assert arguments["w13"][-1].storage_offset() > 1 << 31
+    layer.ids.fill_(experts - 1)
+    assert_close(fp8blk.moe(**arguments, block_size=BLOCK), expected)
 
 
 def test_batch_invariance():

@@ -23,6 +23,7 @@ SUITES = (
     "memory",
     "drop_in",
     "triton_backends",
+    "cutlass",
 )
 
 

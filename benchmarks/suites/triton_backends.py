@@ -27,7 +27,7 @@ def cases(selection: Selection) -> Iterator[Case]:
             yield replace(case, band="M<=16") if m <= 16 else case
 
 
-def _on(backend: str, entrant: Entrant) -> Entrant:
+def on_backend(backend: str, entrant: Entrant) -> Entrant:
     def call(index: int) -> Tensor:
         with fp8blk.config(backend=backend):
             return entrant.call(index)
@@ -38,7 +38,7 @@ def _on(backend: str, entrant: Entrant) -> Entrant:
 def _triton_contest(op: str, m: int, n: int, k: int) -> Contest:
     contest = dense.CONTESTS[op](m, n, k)
     ours, *rivals = contest.entrants
-    return replace(contest, entrants=[_on("triton", ours), *rivals])
+    return replace(contest, entrants=[on_backend("triton", ours), *rivals])
 
 
 def _weight_only_contest(m: int, n: int, k: int) -> Contest:
@@ -49,7 +49,7 @@ def _weight_only_contest(m: int, n: int, k: int) -> Contest:
         return fp8blk.linear(x, weights[index].codes, weights[index].scales)
 
     entrants = [
-        _on("weight_only", Entrant("fp8blk", "ours", ours, error, SAME_CODES)),
+        on_backend("weight_only", Entrant("fp8blk", "ours", ours, error, SAME_CODES)),
         Entrant("bf16", "bf16", lambda index: F.linear(x, weights[index].bf16), error, OWN_CODES),
     ]
     return Contest(entrants, len(weights), bytes_moved=n * k, flops=2 * m * n * k)

@@ -209,6 +209,7 @@ def _product_calls(device, cases):
     for block_size in ((128, 128), (1, 128)):
         yield call("CUTLASS", Case("gemm", 70, 200, 400, block_size, None), backend="cutlass")
     yield call("CUTLASS alone", Case("gemm", 70, 72, 400, (128, 128), None), backend="cutlass")
+    yield call("CUTLASS in pairs", Case("linear", 70, 200, 400, (128, 128), None), backend="cutlass")
 
     for path, case, has_new_manner in _telling(cases):
         yield call(path, case, torch.int32 if "sm90 MXFP8" in path else torch.float32)

@@ -25,7 +25,7 @@ class WarpStore {
   using StrideD = StrideC;
 
   struct alignas(1024) SharedStorage {  // where the pattern of the 128-byte swizzle begins
-    uint4 boxes[kTileSide / kWarpRows][kTileSide / kBoxColumns][kWarpRows][8];
+    uint4 boxes[kTileSide / kWarpRows][kWarpRows][8];
   };
 
   struct Arguments {
@@ -71,20 +71,9 @@ class WarpStore {
     if (params_.bias.data != nullptr) add_bias(sums, column, n);
     if (!params_.has_map) return store_directly(sums, top + lane / 4, column, m, n);
 
-    auto& boxes = reinterpret_cast<SharedStorage*>(shared)->boxes[warp];
-    if (lane == 0) cute::tma_store_wait<0>();  // the last tile has left the buffer
-    __syncwarp();
-    params_.out.element == Element::kBFloat16 ? fill<Element::kBFloat16>(boxes, sums, lane)
-                                              : fill<Element::kFloat16>(boxes, sums, lane);
-    cute::tma_store_fence();
-    __syncwarp();
-    if (lane == 0) {
-      cute::SM90_TMA_STORE_3D::copy(&params_.map, boxes[0], left, top, 0);
-      if (left + kBoxColumns < n)
-        cute::SM90_TMA_STORE_3D::copy(&params_.map, boxes[1], left + kBoxColumns, top, 0);
-      cute::tma_store_arrive();
-    }
-    __syncwarp();
+    auto& box = reinterpret_cast<SharedStorage*>(shared)->boxes[warp];
+    params_.out.element == Element::kBFloat16 ? store_boxes<Element::kBFloat16>(sums, box, top, left, n, lane)
+                                              : store_boxes<Element::kFloat16>(sums, box, top, left, n, lane);
   }
 
  private:
@@ -98,17 +87,31 @@ class WarpStore {
     }
   }
 
-  // One stmatrix writes 16 columns. Lanes 0 to 15 name the rows of the first 8, and the others of the next.
-  template <Element kElement, class Boxes, class Sums>
-  static __device__ __forceinline__ void fill(Boxes& boxes, const Sums& sums, int lane) {
+  // The buffer holds half of the warp's columns, which leaves room for a sixth stage. One stmatrix writes 16
+  // columns: lanes 0 to 15 name the rows of the first 8, and the others of the next.
+  template <Element kElement, class Sums, class Box>
+  __device__ __forceinline__ void store_boxes(const Sums& sums, Box& box, int top, int left, int n,
+                                              int lane) const {
 #pragma unroll
-    for (int step = 0; step < kTileSide / 16; ++step) {
-      const auto pair = [&](int i) {
-        return pack_pair(sums(8 * step + i), sums(8 * step + i + 1), kElement);
-      };
-      uint4& to = boxes[step / 4][lane % 16][(step % 4 * 2 + lane / 16) ^ lane % 8];
-      cute::SM90_U32x4_STSM_N::copy(pair(0), pair(2), pair(4), pair(6),
-                                    reinterpret_cast<cute::uint128_t&>(to));
+    for (int start = 0; start < kTileSide; start += kBoxColumns) {
+      if (left + start >= n) break;
+      if (lane == 0) cute::tma_store_wait<0>();  // the last box has left the buffer
+      __syncwarp();
+#pragma unroll
+      for (int step = 0; step < kBoxColumns / 16; ++step) {
+        const int first = start / 2 + 8 * step;
+        const auto pair = [&](int i) { return pack_pair(sums(first + i), sums(first + i + 1), kElement); };
+        uint4& to = box[lane % 16][(2 * step + lane / 16) ^ lane % 8];
+        cute::SM90_U32x4_STSM_N::copy(pair(0), pair(2), pair(4), pair(6),
+                                      reinterpret_cast<cute::uint128_t&>(to));
+      }
+      cute::tma_store_fence();
+      __syncwarp();
+      if (lane == 0) {
+        cute::SM90_TMA_STORE_3D::copy(&params_.map, box, left + start, top, 0);
+        cute::tma_store_arrive();
+      }
+      __syncwarp();
     }
   }
 

@@ -12,8 +12,8 @@ namespace fp8blk::sm90::stock {
 // strides. m, n, k and `sms`, the most SMs to use, are at least 1. One launch, with no workspace.
 void launch_gemm(const GemmParams& params, const Capacity& capacity, int sms, cudaStream_t stream);
 
-// The kernel for weight blocks of (kBlockRows, 128), in clusters of kCtas that share their tokens. Each is
-// compiled in a file of its own.
+// The kernel for weight blocks of (kBlockRows, 128), in clusters of kCtas that share their tokens. Pairs need
+// the tokens' scales in the "tma" layout. Each kernel is compiled in a file of its own.
 template <int kBlockRows, int kCtas>
 void launch_kernel(const GemmParams& params, int clusters, cudaStream_t stream);
 

@@ -44,10 +44,12 @@ void launch(void (*kernel)(Parameters...), const LaunchShape& shape, cudaStream_
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
-  if (shape.is_small()) {
+#if CUDART_VERSION >= 12050
+  if (shape.is_small() && driver_version() >= 12050) {  // older drivers refuse the attribute
     attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
     attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }
+#endif
   const cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
                                   stream,     attributes,          count};
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");

@@ -1,11 +1,10 @@
 #pragma once
 
 #include <cuda.h>
-#include <cuda_runtime_api.h>
 
 #include <cstddef>
-#include <stdexcept>
-#include <string>
+
+#include "common/cuda_error.h"
 
 namespace fp8blk {
 
@@ -17,15 +16,8 @@ inline void fix_small_tensor_map(CUtensorMap& map, size_t tensor_bytes) {
   constexpr size_t kSmallTensorBytes = 128 * 1024;
   constexpr cuuint64_t kUnsafeFlag = cuuint64_t{1} << 21;
 
-  static const bool driver_is_faulty = [] {
-    int version = 0;
-    if (const cudaError_t error = cudaDriverGetVersion(&version); error != cudaSuccess) {
-      throw std::runtime_error(std::string("fp8blk: cannot read the CUDA driver's version: ") +
-                               cudaGetErrorString(error));
-    }
-    return version <= kLastFaultyDriver;
-  }();
-  if (driver_is_faulty && tensor_bytes < kSmallTensorBytes) map.opaque[1] &= ~kUnsafeFlag;
+  if (driver_version() <= kLastFaultyDriver && tensor_bytes < kSmallTensorBytes)
+    map.opaque[1] &= ~kUnsafeFlag;
 }
 
 }  // namespace fp8blk

@@ -52,14 +52,7 @@ int capability_of(int device) {
 }
 
 // A runtime works with any driver of its major version, or a later one.
-bool driver_suffices() {
-  static const bool suffices = [] {
-    int version = 0;
-    check_cuda(cudaDriverGetVersion(&version), "asking for the driver's version");
-    return version / 1000 >= CUDART_VERSION / 1000;
-  }();
-  return suffices;
-}
+bool driver_suffices() { return driver_version() / 1000 >= CUDART_VERSION / 1000; }
 
 // Packed scales have a row for each row of codes, of which each block's first counts.
 View as_scales(View view, const Tensor& scales, int64_t block_rows) {

@@ -33,7 +33,7 @@ Features features_of(const Request& request, const Plan& plan, const Workload& w
       degree(stream, arithmetic), degree(stream + arithmetic, 3), degree(stream + arithmetic, 20),
       degree(request.expected_m, 8), degree(request.expected_m, 128), degree(shape.n, 2048),
       degree(work.weight_megabytes, 20), degree(results, 4), shape.routing != Routing::kDense,
-      shape.block_n < kSlabRows,
+      shape.block_n < kSlabRows && !shape.scales_columns(),
       // The tile.
       variant.tokens / 256.0, degree(variant.weights, 64), variant.swap_ab(), variant.math_groups > 1,
       std::min(request.expected_m / (work.units_down * unit_rows), 1.0), degree(work.blocks, 4),

@@ -100,7 +100,7 @@ class _Experts(torch.autograd.Function):
         settings: experts.Settings,
     ) -> Tensor:
         group = activation_group(w13, settings.block_size)
-        tokens = _ops.quantize.default(x, group, scale_format=settings.scale_format)
+        tokens = _ops.quantize.default(x, group, scale_format=settings.scale_format, scale_layout="row")
         ctx.save_for_backward(
             *tokens, w13, w13_scales, w2, w2_scales, topk_ids, expert_map, topk_weights, w13_bias, w2_bias
         )

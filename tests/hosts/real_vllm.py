@@ -584,14 +584,14 @@ print("first:", kernels[PlatformEnum.CUDA][0].__name__)
             " True ",
             "0.99.0",
             "",
-            ["takes over the block-scaled FP8 layers of vLLM 0.99.0", "only 0.35.x or 0.36.x"],
+            ["layers of vLLM 0.99.0 (FP8BLK_ENABLE); its hooks fit, but only 0.35.x or 0.36.x was tested"],
         ),
         ("1", "0.9.2", "", ["does not fit vLLM 0.9.2, which keeps its own kernels; install vLLM 0.35.x"]),
         (
             "1",
             "0.99.0",
             "from vllm import model_inspection; model_inspection._describe_kernel = lambda method, layer: 0",
-            ["does not fit vLLM 0.99.0", "_describe_kernel takes (method, layer), not (method)"],
+            ["The reason: vllm.model_inspection:_describe_kernel takes (method, layer), not (method)"],
         ),
     ],
 )

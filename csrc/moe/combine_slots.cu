@@ -21,6 +21,8 @@ __global__ void __launch_bounds__(kThreads, kHasBias ? 4 : 6)
     Bits bits[kValues];
   };
   let_next_kernel_start();
+  // Only rows that our own sort made from the ids are final before this kernel can start.
+  if (slots.ids.data == nullptr) wait_for_previous_kernel();
   const int out_row = blockIdx.x, token = params.sum ? out_row : out_row / slots.top_k;
   const int begin = params.sum ? 0 : out_row % slots.top_k, end = params.sum ? slots.top_k : begin + 1;
   for (unsigned word = blockIdx.y * kThreads + threadIdx.x; word < unsigned(params.columns) / kValues;

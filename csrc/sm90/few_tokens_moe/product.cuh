@@ -61,7 +61,7 @@ struct Product {
       cutlass::arch::fence_barrier_init();
     } else if (threadIdx.x - 64 < kMaxTopK) {
       control().largest[threadIdx.x - 64] = 0;
-      if (threadIdx.x == 64) cute::prefetch_tma_descriptor(&weights);
+      if (threadIdx.x == 64) prefetch_descriptor(&weights);
     } else if (threadIdx.x >= 96 && (threadIdx.x - 96) * 64 < sizeof(Arguments)) {
       // The first use of each line of the arguments misses the constant cache.
       *reinterpret_cast<volatile int*>(control().results) =

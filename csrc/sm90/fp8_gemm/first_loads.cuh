@@ -63,9 +63,9 @@ class FirstLap {
     // Worked out here, and not again after the wait.
     asm volatile("" : "+l"(tokens_.map), "+l"(weights_.map), "+r"(tokens_.row), "+r"(weights_.row));
     if (cute::elect_one_sync()) {
-      cute::prefetch_tma_descriptor(weights_.map), cute::prefetch_tma_descriptor(tokens_.map);
-      if constexpr (T::kMTail) cute::prefetch_tma_descriptor(&maps.a[1]);
-      if (loads_scales()) cute::prefetch_tma_descriptor(&maps.a_scales);
+      prefetch_descriptor(weights_.map), prefetch_descriptor(tokens_.map);
+      if constexpr (T::kMTail) prefetch_descriptor(&maps.a[1]);
+      if (loads_scales()) prefetch_descriptor(&maps.a_scales);
     }
     __syncwarp();
   }

@@ -28,7 +28,7 @@ __device__ __forceinline__ void schedule_tiles(const Arguments& args, const Tens
     warp_arrive(control.tile_full[0]);
     prefetch.start(first);
   }
-  if (args.has_out_map && cute::elect_one_sync()) cute::prefetch_tma_descriptor(&maps.out);
+  if (args.has_out_map && cute::elect_one_sync()) prefetch_descriptor(&maps.out);
   __syncwarp();
   meet_cluster(args);
   if (args.params.shape.routing != Routing::kDense && !args.params.rows_are_settled)

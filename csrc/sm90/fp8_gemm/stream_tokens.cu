@@ -9,6 +9,7 @@
 
 #include "common/launch.cuh"
 #include "common/tensor_map.h"
+#include "sm90/common/tma.cuh"
 #include "sm90/fp8_gemm/gemm.h"
 #include "sm90/fp8_gemm/row_group.cuh"
 
@@ -94,7 +95,7 @@ __device__ __forceinline__ void quantize_share(const StreamArguments& args, int 
   if (leader) {
     full.init(1), buffers().stored[warp] = 0;
     cutlass::arch::fence_barrier_init();
-    cute::prefetch_tma_descriptor(warp % 2 == 0 ? &args.x_map : &args.codes_map);
+    prefetch_descriptor(warp % 2 == 0 ? &args.x_map : &args.codes_map);
   }
   __syncwarp();
   wait_for_previous_kernel();

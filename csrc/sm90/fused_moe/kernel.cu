@@ -44,7 +44,7 @@ __global__ void __maxnreg__(kLaunchRegisters) fused_experts(const __grid_constan
       shared.stage_full[i].init(1 + kPlainBlocks + kGatherThreads), shared.stage_free[i].init(kMathWarps);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
-    for (const Phase& phase : args.phases) cute::prefetch_tma_descriptor(&phase.weights);
+    for (const Phase& phase : args.phases) prefetch_descriptor(&phase.weights);
   } else if (threadIdx.x >= 64 && (threadIdx.x - 64) * 64 < sizeof(Arguments)) {
     // The first use of each line of the arguments misses the constant cache.
     *reinterpret_cast<volatile int*>(staged_tile(args) + 4 * threadIdx.x) =

@@ -85,9 +85,9 @@ __global__ void __maxnreg__(T::kRegisters) mxfp4_gemm(const __grid_constant__ Ar
     if (lane < kChunkSlots) shared.chunk_full[lane].init(2), shared.chunk_free[lane].init(T::kMathWarps);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
-    cute::prefetch_tma_descriptor(&args.phases[kFirst].weight_map);
-    if (args.has_experts()) cute::prefetch_tma_descriptor(&args.phases[kSecond].weight_map);
-    cute::prefetch_tma_descriptor(&args.phases[args.has_experts() ? kSecond : kFirst].token_map);
+    prefetch_descriptor(&args.phases[kFirst].weight_map);
+    if (args.has_experts()) prefetch_descriptor(&args.phases[kSecond].weight_map);
+    prefetch_descriptor(&args.phases[args.has_experts() ? kSecond : kFirst].token_map);
   } else if (threadIdx.x >= 64 && (threadIdx.x - 64) * 64 < sizeof(Arguments)) {
     // The first use of each line of the arguments misses the constant cache.
     reinterpret_cast<volatile int*>(shared.staged)[threadIdx.x] =

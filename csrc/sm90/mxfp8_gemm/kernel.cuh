@@ -50,9 +50,9 @@ __device__ __forceinline__ void set_up(const Arguments& args, int warp) {
   } else if (warp == 3) {
     if constexpr (T::kQuantizes) init(barriers().landed, 1);
   } else if (warp == 4) {
-    cute::prefetch_tma_descriptor(&args.w_map);
-    cute::prefetch_tma_descriptor(&args.token_map);
-    if (args.has_out_map) cute::prefetch_tma_descriptor(&args.out_map);
+    prefetch_descriptor(&args.w_map);
+    prefetch_descriptor(&args.token_map);
+    if (args.has_out_map) prefetch_descriptor(&args.out_map);
   }
   cutlass::arch::fence_barrier_init();
 }

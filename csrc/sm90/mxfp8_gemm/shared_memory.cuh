@@ -5,7 +5,7 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "common/launch.cuh"
-#include "sm90/common/barriers.cuh"
+#include "sm90/common/tma.cuh"
 #include "sm90/mxfp8_gemm/arguments.h"
 
 namespace fp8blk::sm90::mxfp8 {

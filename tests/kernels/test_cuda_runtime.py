@@ -18,7 +18,7 @@ from support.oracle import assert_product, assert_same_bits, bits
 
 pytestmark = pytest.mark.gpu
 
-WITH_TEMPORARIES = ("linear", "gemm_silu_mul_quantize", "moe", "pack_ue8m0")
+WITH_TEMPORARIES = ("linear", "gemm_silu_mul_quantize", "moe", "routed_moe", "pack_ue8m0")
 
 
 def capture(function):

@@ -36,8 +36,11 @@ def _padded_gemm(a, w, **others):
 
 
 def _rotate_and_cache(q, k, cache, **others):
-    """It works in place, so on copies."""
-    q, k, cache = q.clone(), k.clone(), cache.clone()
+    """It works in place, so on copies, which are allocated as the ops allocate their results."""
+    q, k, cache = (
+        torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device).copy_(t)
+        for t in (q, k, cache)
+    )
     raw("_rotate_and_cache")(q=q, k=k, cache=cache, interleaved=False, norm_eps=1e-6, **others)
     return q, k, cache
 

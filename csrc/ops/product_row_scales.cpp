@@ -10,9 +10,10 @@ bool suits_weight_gradient_kernel(const GemmParams& params) {
   constexpr int64_t kLeastSide = 512, kLeastResults = 1 << 22, kLeastK = 2048;
   const GemmShape& shape = params.shape;
   return shape.block_n == 1 && shape.block_k == kBlockK && shape.routing == Routing::kDense &&
-         shape.batches == 1 && !shape.swiglu && least(shape.m, shape.n) >= kLeastSide &&
-         int64_t{shape.m} * shape.n >= kLeastResults && shape.k >= kLeastK && shape.k % kBlockK == 0 &&
-         params.bias.data == nullptr && params.out.has_aligned_rows(bytes_of(params.out.element));
+         shape.batches == 1 && !shape.swiglu && !shape.scales_columns() &&
+         least(shape.m, shape.n) >= kLeastSide && int64_t{shape.m} * shape.n >= kLeastResults &&
+         shape.k >= kLeastK && shape.k % kBlockK == 0 && params.bias.data == nullptr &&
+         params.out.has_aligned_rows(bytes_of(params.out.element));
 }
 
 void run_weight_gradient_kernel(Call& call, const GemmParams& params, const Options& options) {

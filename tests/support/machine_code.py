@@ -33,7 +33,8 @@ def _successors(address, text):
 def arrivals_ahead_of_loads(code):
     """Each (load, arrival) where a load from shared memory may not have ended as a barrier is arrived on.
 
-    Such loads end in order, so only the latest counts.
+    Such loads end in order, so only the latest counts. Shuffles end in the same order, and ptxas relies on
+    that: a load with no scoreboard of its own has ended once a later shuffle has.
     """
     found = set()
     for load, first in code.items():
@@ -50,6 +51,8 @@ def arrivals_ahead_of_loads(code):
                 continue
             if re.search(r"\bLDSM?\b", text) and (scoreboard == _NO_SCOREBOARD or not text.startswith("@")):
                 continue
+            if scoreboard == _NO_SCOREBOARD and text.startswith("SHFL"):
+                scoreboard = sets
             if "SYNCS.ARRIVE" in text:
                 found.add((load, address))
             todo += [(following, scoreboard) for following in _successors(address, text)]

@@ -257,7 +257,9 @@ def test_function_and_op_agree_on_defaults(device, op):
 def test_build_info():
     info = fp8blk.build_info()
     assert set(info) == {"version", "cuda", "cuda_version", "cuda_archs", "cutlass_version", "notes"}
-    assert any("compiled and not yet run" in note for note in info["notes"]) == ("100a" in info["cuda_archs"])
+    assert any("compiled and not yet run" in note for note in info["notes"]) == any(
+        arch.startswith("100") for arch in info["cuda_archs"]
+    )
     assert info["version"] == fp8blk.__version__
     assert info["cuda"] == Path(fp8blk.__file__).with_name("libfp8blk.so").exists()
     assert all(bool(info[key]) == info["cuda"] for key in ("cuda_version", "cuda_archs", "cutlass_version"))

@@ -20,7 +20,7 @@ _MANTISSA_BITS = 23
 
 def unpacked_format(scale_format: str) -> str:
     """The format that gives the same scales as float32."""
-    return "fp32" if scale_format == "fp32" else "pow2"
+    return "pow2" if scale_format == "ue8m0" else scale_format
 
 
 def block_count(size: int, block: int) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._activation import Activation
 from .._config import options_of
 from .._formats import activation_group
+from .._scales import unpacked_format
 from .reference.fused_quantizers import activate
 from .reference.pieces import as_rows
 from .reference.quantizers import quantize_static
@@ -80,8 +81,9 @@ def linear(
     **rest: Any,
 ) -> Tensor:
     if input_scale is None:
-        unpacked_format = "fp32" if scale_format == "fp32" else "pow2"
-        a, a_scales = torch.ops.fp8blk.quantize(as_rows(x), block_size[1], scale_format=unpacked_format)
+        a, a_scales = torch.ops.fp8blk.quantize(
+            as_rows(x), block_size[1], scale_format=unpacked_format(scale_format)
+        )
     else:
         a, a_scales = quantize_static(as_rows(x), block_size[1], input_scale)
     rest |= {"block_size": block_size, "out_dtype": x.dtype}
@@ -119,8 +121,9 @@ def moe(
     tokens, weights = order // topk_ids.shape[1], topk_weights.flatten()[order, None].float()
     rest |= {"block_size": block_size, "out_dtype": x.dtype}
     experts = topk_ids.flatten()[order].long().clamp(0, len(w13) - 1)
-    unpacked_format = "fp32" if scale_format == "fp32" else "pow2"
-    quantized = partial(quantize, group_size=activation_group(w13, block_size), scale_format=unpacked_format)
+    quantized = partial(
+        quantize, group_size=activation_group(w13, block_size), scale_format=unpacked_format(scale_format)
+    )
     a, a_scales = (take_rows(part, tokens) for part in quantized(x))
     h = grouped_gemm(a, a_scales, w13, w13_scales, offsets, **rest).float()
     if apply_router_weight_on_input:

@@ -21,7 +21,8 @@ from .._backends.composed import take_rows
 from .._backends.reference.activation_gradient import activation_gradient
 from .._backends.reference.fused_quantizers import activate
 from .._backends.reference.routing import local_ids
-from .transposed import Transposed, unpacked_format
+from .._scales import unpacked_format
+from .transposed import Transposed
 
 _ops = torch.ops.fp8blk
 

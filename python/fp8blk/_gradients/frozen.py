@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._formats import activation_group
 from .._ops.no_gradient import refuse_gradient_of, refuse_second_derivative
+from .._scales import unpacked_format
 from . import experts
-from .transposed import transpose, unpacked_format
+from .transposed import transpose
 
 _ops = torch.ops.fp8blk
 

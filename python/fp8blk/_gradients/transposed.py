@@ -21,11 +21,6 @@ class Transposed(NamedTuple):
     row_scales: Tensor | None = None
 
 
-def unpacked_format(scale_format: str) -> str:
-    """The format with the same values, held as floats."""
-    return "pow2" if scale_format == "ue8m0" else scale_format
-
-
 def quantize_transposed(w: Tensor, scale_format: str) -> Transposed:
     _, _, codes, scales = _ops._quantize_weight_both.default(w, False, scale_format)
     return Transposed(codes, scales)

@@ -9,11 +9,12 @@ from .. import _scales
 from .._config import state
 from .._gradients import experts
 from .._gradients.frozen import is_needed
-from .._gradients.transposed import Transposed, quantize_transposed, unpacked_format
+from .._gradients.transposed import Transposed, quantize_transposed
 from .._ops import expectations as expect
 from .._ops.activation import DEFAULT_ALPHA, DEFAULT_BETA, activation_keywords
 from .._ops.moe import DEFAULT_FACTOR, expert_keywords
 from .._ops.no_gradient import refuse_second_derivative
+from .._scales import unpacked_format
 from . import _arguments
 
 _ops = torch.ops.fp8blk

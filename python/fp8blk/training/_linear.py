@@ -8,9 +8,10 @@ from torch import Tensor
 from .. import _scales
 from .._config import state
 from .._gradients.frozen import bias_gradient, is_needed
-from .._gradients.transposed import quantize_transposed, unpacked_format
+from .._gradients.transposed import quantize_transposed
 from .._ops import expectations as expect
 from .._ops.no_gradient import refuse_second_derivative
+from .._scales import unpacked_format
 from . import _arguments
 
 _ops = torch.ops.fp8blk

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from .. import _scales
 from .._config import state
-from .._gradients.transposed import unpacked_format
 from .._ops import expectations as expect
 from .._ops.gemm import offsets_in_order
 from .._ops.no_gradient import refuse_gradient
+from .._scales import unpacked_format
 from . import _arguments
 
 _ops = torch.ops.fp8blk

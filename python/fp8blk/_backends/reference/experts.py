@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._activation import Activation
 from ..._formats import activation_group
+from ..._scales import unpacked_format
 from .fused_quantizers import activate
 from .products import gemm, linear
 from .quantizers import quantize
@@ -69,7 +70,6 @@ def moe(
 ) -> Tensor:
     topk_ids = local_ids(topk_ids, expert_map)
     function = Activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta)
-    unpacked_format = "fp32" if scale_format == "fp32" else "pow2"
     outputs = x.new_zeros((*topk_ids.shape, x.shape[1]), dtype=torch.float32)
     for e in topk_ids[(topk_ids >= 0) & (topk_ids < w13.shape[0])].unique().tolist():
         tokens, slots = torch.where(topk_ids == e)
@@ -79,7 +79,9 @@ def moe(
             h, weights = h * weights, torch.ones_like(weights)
         if w13_bias is not None:
             h = h + w13_bias[e].float()
-        a, a_scales = quantize(activate(h, function), activation_group(w2, block_size), unpacked_format)
+        a, a_scales = quantize(
+            activate(h, function), activation_group(w2, block_size), unpacked_format(scale_format)
+        )
         y = gemm(a, a_scales, w2[e], w2_scales[e], None, block_size, x.dtype).float()
         if w2_bias is not None:
             y = y + w2_bias[e].float()

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..._activation import Activation
 from ..._formats import activation_group
 from ..._ops.moe import fake_moe
-from ..._scales import block_count
+from ..._scales import block_count, unpacked_format
 from ..interface import Options
 from ..reference.routing import local_ids
 from .portable import loop, store_rounded, to_float, wait_for_inputs
@@ -139,15 +139,14 @@ def moe(
         options=options,
         upconverts=upconverts,
     )
-    unpacked_format = "fp32" if scale_format == "fp32" else "pow2"
     group_size = activation_group(w13, block_size)
-    a, a_scales = (x, None) if upconverts else quantize(x, group_size, unpacked_format)
+    a, a_scales = (x, None) if upconverts else quantize(x, group_size, unpacked_format(scale_format))
     h = product(a, a_scales, w13, w13_scales, a_rows=row_tokens)
     a, a_scales = activate(
         h,
         Activation(activation, swiglu_limit, swiglu_alpha, swiglu_beta),
         None if upconverts else group_size,
-        unpacked_format,
+        unpacked_format(scale_format),
         counts=offsets[-1:],
         row_factors=row_weights,
         bias=w13_bias,

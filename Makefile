@@ -41,10 +41,10 @@ HOSTS = $(patsubst tests/hosts/requirements-%.txt,%,$(wildcard tests/hosts/requi
 
 test-hosts: local-wheel build/hosts/ready
 	build/hosts/venv/bin/pip install --quiet --force-reinstall --no-deps dist/fp8blk-*.whl
-	for host in $(HOSTS); do \
+	for host in $(HOSTS); do for file in tests/hosts/real_$${host%%-*}*.py; do \
 	  PYTHONPATH="$(CURDIR)/build/hosts/$$host" build/hosts/venv/bin/python -m pytest \
-	    tests/hosts/real_$${host%%-*}*.py $(PYTEST_ARGS) || exit; \
-	done
+	    $$file $(PYTEST_ARGS) || exit; \
+	done; done
 
 build/hosts/ready: $(wildcard tests/hosts/requirements*.txt)
 	rm -rf build/hosts

@@ -93,6 +93,15 @@ def test_a_weight_gradient_is_added_to_d(device, k):
     assert oracle.relative_error(d, a.values @ w.values.T + OLD) < 5e-4
 
 
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_alpha_scales_the_product_alone(device, accumulates):
+    a, w = random_pair((5, K), (N, K), device, (1, 128))
+    d = destination(5, N, device=device, dtype=torch.float32)
+    deep_gemm.fp8_gemm_nt(a[:2], w[:2], d, d if accumulates else None, (1, 1, 128), alpha=-0.3)
+    product = fp8blk.gemm(*a[:2], *w[:2], block_size=(1, 128), out_dtype=torch.float32)
+    assert_same_bits(d, -0.3 * product + OLD * accumulates)
+
+
 def test_no_k_gives_c_or_zero(device):
     a, w, d = unit(4, 0, device=device), unit_weight(8, 0, device=device), destination(4, 8, device=device)
     deep_gemm.fp8_gemm_nt(a, w, d, c=d)
@@ -325,6 +334,22 @@ def test_fp4_casts(device):
         [0x01],
         [0x7C],
     ]
+
+
+@pytest.mark.parametrize(("form", "tolerance"), [("fp8", 0.03), ("fp4", 0.14)])
+@pytest.mark.parametrize("packed", [False, True])
+def test_casting_back(device, form, tolerance, packed):
+    x = torch.randn(9, 200, device=device) * torch.logspace(-2, 2, 200, device=device)
+    quantized = getattr(deep_gemm.utils, f"per_token_cast_to_{form}")(x, packed, 32, packed)
+    values = getattr(deep_gemm.utils, f"cast_back_from_{form}")(*quantized, 32, packed)
+    assert oracle.relative_error(values, x.double()) < tolerance
+
+
+def test_bitwise_equality():
+    x = torch.tensor([[float("nan"), 1], [0, 2]])
+    deep_gemm.testing.assert_bitwise_equal(x.T, x.T.contiguous())
+    with pytest.raises(AssertionError, match=r"zeros: 1 values differ, the first at \[1, 0\]"):
+        deep_gemm.testing.assert_bitwise_equal(x, torch.tensor([[float("nan"), 1], [-0.0, 2]]), "zeros")
 
 
 def test_older_names(device):

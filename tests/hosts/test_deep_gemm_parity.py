@@ -45,7 +45,7 @@ def test_signatures(real):
     for name in ours.__all__:
         if inspect.isfunction(theirs := getattr(real, name, None)):
             mine, wanted = (inspect.signature(f).parameters for f in (getattr(ours, name), theirs))
-            assert list(mine) == list(wanted), name
+            assert list(mine)[: len(wanted)] == list(wanted), name  # later releases add keywords
             assert all(p.default in (p.empty, mine[key].default) for key, p in wanted.items()), name
             compared += 1
     assert compared >= 30

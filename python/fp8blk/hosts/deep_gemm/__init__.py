@@ -42,6 +42,8 @@ from .utils.layout import (
 )
 from .utils.math import (
     align,
+    cast_back_from_fp4,
+    cast_back_from_fp8,
     ceil_div,
     ceil_to_ue8m0,
     pack_ue8m0_to_int,
@@ -67,6 +69,8 @@ m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 
 __all__ = [
     "align",
+    "cast_back_from_fp4",
+    "cast_back_from_fp8",
     "ceil_div",
     "ceil_to_ue8m0",
     "cublaslt_gemm_nt",

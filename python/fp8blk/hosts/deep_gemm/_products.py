@@ -154,12 +154,14 @@ def _accumulate(
     d: Tensor,
     c: Tensor | None,
     recipes: tuple[Recipe, Recipe, Recipe],
+    alpha: float | None = None,
 ) -> None:
-    if c is None:
+    if c is None and alpha is None:
         return _multiply(function, op, a, b, d, recipes)
-    require_addend(function, c, d)
+    require_addend(function, d if c is None else c, d)
     if (
         c is d
+        and alpha is None
         and op is gemm_into
         and _is_weight_gradient(pair_of(function, "a", a), pair_of(function, "b", b), d, recipes)
     ):
@@ -167,7 +169,11 @@ def _accumulate(
     sums = d.new_empty(d.shape, dtype=torch.float32)
     _multiply(function, op, a, b, sums, recipes)
     with torch.no_grad():
-        if torch.compiler.is_compiling():  # which cannot trace `out=` with every stride
+        if alpha is not None:
+            sums *= alpha
+        if c is None:
+            d.copy_(sums)
+        elif torch.compiler.is_compiling():  # which cannot trace `out=` with every stride
             d.copy_(sums + c)
         else:
             torch.add(sums, c, out=d)
@@ -183,8 +189,9 @@ def fp8_gemm_nt(
     recipe_b: Recipe = None,
     compiled_dims: str = "",
     disable_ue8m0_cast: bool = False,
+    alpha: float | None = None,
 ) -> None:
-    """`d = a @ b.T + c`, summed in fp32 and rounded once.
+    """`d = alpha * a @ b.T + c`, summed in fp32 and rounded once.
 
     Args:
         a: codes `[M, K]` and their scales.
@@ -195,7 +202,7 @@ def fp8_gemm_nt(
             (1, 128, 128), or (1, 1, 128) if b's scales are packed.
         recipe_a, recipe_b: in place of `recipe`, each operand's (rows, values of K).
     """
-    _accumulate("fp8_gemm_nt", gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b))
+    _accumulate("fp8_gemm_nt", gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b), alpha)
 
 
 def fp8_gemm_nn(
@@ -208,10 +215,11 @@ def fp8_gemm_nn(
     recipe_b: Recipe = None,
     compiled_dims: str = "",
     disable_ue8m0_cast: bool = False,
+    alpha: float | None = None,
 ) -> None:
     """`fp8_gemm_nt` with b `[K, N]`."""
     b = _transposed("fp8_gemm_nn", "b", b)
-    _accumulate("fp8_gemm_nn", gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b))
+    _accumulate("fp8_gemm_nn", gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b), alpha)
 
 
 def fp8_gemm_tn(
@@ -224,10 +232,11 @@ def fp8_gemm_tn(
     recipe_b: Recipe = None,
     compiled_dims: str = "",
     disable_ue8m0_cast: bool = False,
+    alpha: float | None = None,
 ) -> None:
     """`fp8_gemm_nt` with a `[K, M]` and b `[K, N]`."""
     a, b = _transposed("fp8_gemm_tn", "a", a), _transposed("fp8_gemm_tn", "b", b)
-    _accumulate("fp8_gemm_tn", gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b))
+    _accumulate("fp8_gemm_tn", gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b), alpha)
 
 
 def fp8_gemm_tt(
@@ -240,10 +249,11 @@ def fp8_gemm_tt(
     recipe_b: Recipe = None,
     compiled_dims: str = "",
     disable_ue8m0_cast: bool = False,
+    alpha: float | None = None,
 ) -> None:
     """`fp8_gemm_nt` with a `[K, M]`."""
     a = _transposed("fp8_gemm_tt", "a", a)
-    _accumulate("fp8_gemm_tt", gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b))
+    _accumulate("fp8_gemm_tt", gemm_into, a, b, d, c, (recipe, recipe_a, recipe_b), alpha)
 
 
 def m_grouped_fp8_gemm_nt_contiguous(

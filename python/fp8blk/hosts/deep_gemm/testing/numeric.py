@@ -2,7 +2,18 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
+
+
+def assert_bitwise_equal(x: Tensor, y: Tensor, label: str = "") -> None:
+    """Unlike `torch.equal`, this takes a NaN for itself and tells 0 from -0."""
+    if (x.shape, x.dtype) != (y.shape, y.dtype):
+        raise AssertionError(f"{label}: {x.dtype} {tuple(x.shape)} against {y.dtype} {tuple(y.shape)}")
+    x_bytes, y_bytes = (each[..., None].contiguous().view(torch.uint8) for each in (x, y))
+    if not torch.equal(x_bytes, y_bytes):
+        places = (x_bytes != y_bytes).any(-1).nonzero()
+        raise AssertionError(f"{label}: {len(places)} values differ, the first at {places[0].tolist()}")
 
 
 def calc_diff(x: Tensor, y: Tensor) -> float:

@@ -52,7 +52,9 @@ def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
     settings.alignment = int(new_value)
 
 
-def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = None) -> int:
+def get_theoretical_mk_alignment_for_contiguous_layout(
+    expected_m: int | None = None, num_groups: int | None = None
+) -> int:
     """128, as DeepGEMM gives on sm90."""
     return 128
 

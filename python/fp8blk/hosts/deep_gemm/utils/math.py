@@ -11,6 +11,8 @@ from .... import _scales
 
 __all__ = [
     "align",
+    "cast_back_from_fp4",
+    "cast_back_from_fp8",
     "ceil_div",
     "ceil_to_ue8m0",
     "pack_ue8m0_to_int",
@@ -24,6 +26,7 @@ __all__ = [
 ]
 
 _LEAST_AMAX = 1e-4
+_E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 
@@ -100,6 +103,10 @@ def _in_pairs(function: str, codes: Tensor) -> Tensor:
     return (codes[:, 0::2] | codes[:, 1::2] << 4).contiguous()
 
 
+def _apart(pairs: Tensor) -> Tensor:
+    return torch.stack((pairs & 15, pairs >> 4 & 15), -1).flatten(1)
+
+
 def per_token_cast_to_fp4(
     x: Tensor, use_ue8m0: bool = False, gran_k: int = 128, use_packed_ue8m0: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -110,7 +117,7 @@ def per_token_cast_to_fp4(
 
 def transpose_packed_fp4(a: Tensor) -> Tensor:
     """Such codes of a matrix, `[M, N / 2]`, as those of its transpose, `[N, M / 2]`."""
-    return _in_pairs("transpose_packed_fp4", torch.stack((a & 15, a >> 4 & 15), -1).flatten(1).T)
+    return _in_pairs("transpose_packed_fp4", _apart(a).T)
 
 
 def per_token_cast_to_fp8(
@@ -118,6 +125,23 @@ def per_token_cast_to_fp8(
 ) -> tuple[Tensor, Tensor]:
     """Codes of a matrix, and a scale for each `gran_k` values of a row."""
     return _cast_tokens("per_token_cast_to_fp8", x, use_ue8m0, gran_k, use_packed_ue8m0)
+
+
+def cast_back_from_fp8(
+    x_fp8: Tensor, sf: Tensor, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> Tensor:
+    """The float32 values that the results of `per_token_cast_to_fp8` stand for."""
+    scales = unpack_ue8m0_from_int(sf) if use_packed_ue8m0 else sf
+    return x_fp8.float() * scales.repeat_interleave(gran_k, dim=1)[:, : x_fp8.shape[1]]
+
+
+def cast_back_from_fp4(
+    packed: Tensor, sf: Tensor, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> Tensor:
+    """The same for `per_token_cast_to_fp4`."""
+    codes = _apart(packed)
+    magnitudes = packed.new_tensor(_E2M1_VALUES, dtype=torch.float32)[(codes & 7).int()]
+    return cast_back_from_fp8(torch.where(codes > 8, -magnitudes, magnitudes), sf, gran_k, use_packed_ue8m0)
 
 
 def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool = False, gran_k: int = 128) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,9 @@
 """Green contexts, new threads, and a GPU that is out of memory."""
 
+import contextlib
 import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -92,6 +94,22 @@ def test_products_are_planned_for_their_stream(green):
                     assert_product(fp8blk.gemm(*a[:2], *w[:2]), a.values, w.values)
                     assert_same_bits(fp8blk.linear(x, *w[:2]), fp8blk.gemm(*fp8blk.quantize(x), *w[:2]))
     assert plans() == whole
+
+
+def test_triton_plans_for_its_stream(green, monkeypatch):
+    gemm = pytest.importorskip("fp8blk._backends.triton.gemm")
+    monkeypatch.setattr(gemm, "choose_plan", choose := mock.Mock(wraps=gemm.choose_plan))
+    a, w = random_pair((16, 7168), (576, 7168), "cuda")
+    torch.cuda.synchronize()
+    whole = torch.cuda.get_device_properties().multi_processor_count
+    for place, sms in [
+        (torch.cuda.stream(green.stream), green.sms),
+        (green.made_current(), green.sms),
+        (contextlib.nullcontext(), whole),
+    ]:
+        with place, fp8blk.config("triton"):
+            assert_product(fp8blk.gemm(*a[:2], *w[:2]), a.values, w.values)
+        assert choose.call_args.args[2].sms == sms
 
 
 def test_every_kernel_runs_on_a_green_stream(green):

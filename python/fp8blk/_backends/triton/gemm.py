@@ -1,5 +1,6 @@
 """Lays out a product's operands and launches it."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..._formats import MXFP4, format_of, given_group, weight_shape
 from ..._scales import block_count, block_width
+from ..green_contexts import green_sms
 from ..interface import Options
 from .gemm_kernel import multiply_tiles, sum_splits
 from .plans import MOST_SPLITS, Problem, choose_plan
@@ -67,6 +69,8 @@ def multiply(
         a_rows: for each row of `out`, the row of `a` that it comes from.
     """
     target = target_of(w.device)
+    if sms := green_sms(w.device):
+        target = dataclasses.replace(target, sms=sms)
     (weights, n, k), m = weight_shape(w), out.shape[1]
     packed = format_of(w) is MXFP4
     blocks_a_group = 1 if a_scales is None else given_group(a_scales, w, block_size) // block_size[1]
@@ -143,9 +147,8 @@ def multiply(
         num_stages=plan.stages,
         **target.overlap,
     )
-    if (
-        plan.may_split
-    ):  # An empty grid launches nothing, but has the kernel compiled for the rest of M's range.
+    # An empty grid launches nothing, but has the kernel compiled for the rest of M's range.
+    if plan.may_split:
         sum_splits[summed_rows, block_count(n, _SUMMED_COLUMNS)](
             partials,
             bias,

@@ -24,7 +24,7 @@ from ..mixture import random_routing
 from . import Selection
 
 SHAPES = [(4096, 4096), (14336, 4096), (7168, 2048)]
-OTHER_SHAPES = [(2112, 7168), (4096, 12288), (1536, 2048)]
+OTHER_SHAPES = [(2112, 7168), (4096, 12288), (1536, 2048), (1024, 1024)]
 MOE_SHAPES = [(128, 8, 2048, 768)]  # Qwen3-30B-A3B
 _THREE_PRODUCTS_DEEP = 0.09  # the error of a gradient that has passed through so many
 

@@ -2,11 +2,12 @@
 #include "gemm/params.h"
 #include "ops/aligned_rows.h"
 #include "ops/boxing.h"
-#include "sm90/weight_gradient/weight_gradient.h"
+#include "sm90/weight_gradient/schedule.h"
 
 namespace fp8blk::ops {
 namespace {
 
+namespace kernel = sm90::weight_gradient;
 using OptionalTensor = std::optional<Tensor>;
 
 struct GradientOperands {
@@ -33,11 +34,25 @@ struct GradientOperands {
     if (a.numel() == 0) return adds ? void() : out.zero();
     const cudaStream_t stream = call.stream();
     const AlignedRows row_scales(call, a_scales), column_scales(call, b_scales), result(call, out, adds);
-    sm90::weight_gradient::launch_product(
-        {dimension(a.size(1), "N"), dimension(b.size(1), "K"), dimension(a.size(0), "the number of blocks"),
-         dimension(leading_count(out.sizes(), 2), "E"), call.codes_for_tma(a), call.codes_for_tma(b),
-         row_scales.view, column_scales.view, result.view, call.view(offsets), spaced, adds},
-        call.sms(options), call.capacity().clusters[2], stream);
+    kernel::Params params{dimension(a.size(1), "N"),
+                          dimension(b.size(1), "K"),
+                          dimension(a.size(0), "the number of blocks"),
+                          dimension(leading_count(out.sizes(), 2), "E"),
+                          call.codes_for_tma(a),
+                          call.codes_for_tma(b),
+                          row_scales.view,
+                          column_scales.view,
+                          result.view,
+                          call.view(offsets),
+                          spaced,
+                          adds};
+    const int sms = call.sms(options), pairs = call.capacity().clusters[2];
+    if (!options.batch_invariant) params.splits = kernel::choose_splits(params, sms, pairs);
+    if (params.splits > 1) {
+      params.partial_sums = call.temporary_batch(params.splits * params.experts, params.rows, params.columns,
+                                                 Element::kFloat32);
+    }
+    kernel::launch_product(params, sms, pairs, stream);
     if (result.copy) out.copy_from(*result.copy);
   }
 };

@@ -123,6 +123,9 @@ def operands(tokens, n, k, offsets=None):
         (2304, 2176, 1664),
         (520, 392, COUNTS),
         (256, 256, [5] * 300),
+        (259, 397, 4000),
+        (1024, 1024, 8192),
+        (136, 264, [0, 9000, 130, 3000]),
     ],
 )
 def test_weight_gradient(n, k, counts):
@@ -130,21 +133,32 @@ def test_weight_gradient(n, k, counts):
     arguments = operands(counts, n, k) if is_dense else operands(sum(counts), n, k, offsets_of(counts))
     got, expected = native_and_reference(ops._weight_gradient, *arguments, out_dtype=torch.float32)
     assert error(got, expected) < 5e-4
+    with fp8blk.config(batch_invariant=True):
+        unsplit = ops._weight_gradient(*arguments, out_dtype=torch.float32)
+    assert error(got, unsplit) < 1e-6
     for dtype in DTYPES:
-        for num_sms in (None, 1, 7):
-            with fp8blk.config(num_sms=num_sms):
-                assert_same_bits(ops._weight_gradient(*arguments, out_dtype=dtype), got.to(dtype))
+        assert_same_bits(ops._weight_gradient(*arguments, out_dtype=dtype), got.to(dtype))
+        for num_sms in (1, 7):
+            with fp8blk.config(batch_invariant=True, num_sms=num_sms):
+                assert_same_bits(ops._weight_gradient(*arguments, out_dtype=dtype), unsplit.to(dtype))
     for total in layouts(torch.randn_like(got)):
         expected = total + got
         ops._add_weight_gradient(total, *arguments)
         assert_same_bits(total, expected)
 
 
+@pytest.mark.parametrize(("size", "is_split"), [(1024, True), (4096, False)])
+def test_only_a_small_weights_tokens_are_split(size, is_split):
+    arguments = operands(8192, size, size)
+    names = launched_by([lambda: ops._weight_gradient(*arguments)])
+    assert any("sum_splits" in name for name in names) == is_split
+
+
 @pytest.mark.parametrize("backend", ["native", "triton"])
 def test_weight_gradient_of_experts_side_by_side(backend):
     a, a_scales, b, b_scales, _ = operands(640, 136, 264)
     along_rows = a.transpose(0, 1).contiguous().transpose(0, 1)
-    with fp8blk.config(backend):
+    with fp8blk.config(backend, batch_invariant=True):
         got = ops._weight_gradient(along_rows, a_scales, b, b_scales, offsets_of([256, 0, 384]), spaced=False)
         for e, blocks in enumerate([slice(0, 2), slice(2, 2), slice(2, 5)]):
             parts = (part[blocks] for part in (a, a_scales, b, b_scales))

@@ -20,7 +20,16 @@ def run(h, offsets, places):
         ops._quantize_weight_both(h, True, "fp32"),
     )
     gradient = ops._weight_gradient(*tokens[2:], *tokens[2:], offsets, out_dtype=h.dtype)
-    results = (*tokens, *weights, gradient, ops._transpose_codes(weights[0]), ops._sum_slots(h, places))
+    long_sum = [part.repeat(32, *[1] * (part.dim() - 1)) for part in tokens[2:]]
+    split = ops._weight_gradient(*long_sum, *long_sum, None, out_dtype=h.dtype)
+    results = (
+        split,
+        *tokens,
+        *weights,
+        gradient,
+        ops._transpose_codes(weights[0]),
+        ops._sum_slots(h, places),
+    )
     if h.dtype == torch.float32:
         return results
     return *results, *ops._swiglu_gradient(

@@ -50,9 +50,9 @@ __device__ __forceinline__ void store_sums(const Sum& sum, const Tile& tile, con
     if (lane == 0) {
       const int row = tile.row + kHalf * kHalfRows + warp * kBoxRows;
       if (kElement == Element::kFloat32 && adds) {
-        cute::SM90_TMA_REDUCE_ADD_3D::copy(&map, box, tile.column + kColumn, row, tile.expert);
+        cute::SM90_TMA_REDUCE_ADD_3D::copy(&map, box, tile.column + kColumn, row, tile.matrix);
       } else {
-        cute::SM90_TMA_STORE_3D::copy(&map, box, tile.column + kColumn, row, tile.expert);
+        cute::SM90_TMA_STORE_3D::copy(&map, box, tile.column + kColumn, row, tile.matrix);
       }
       cute::tma_store_arrive();
     }

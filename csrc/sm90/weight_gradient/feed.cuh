@@ -8,30 +8,42 @@ namespace fp8blk::sm90::weight_gradient {
 
 constexpr unsigned kRasterRows = 8;  // tiles in a column of a rasterization group
 
-__device__ __forceinline__ Tile tile_of(const Arguments& args, unsigned item, int rank) {
+struct Blocks {
+  int first, count;
+};
+
+// Those of the matrix's expert and split.
+__device__ __forceinline__ Blocks blocks_of(const Arguments& args, unsigned matrix) {
+  const Params& params = args.params;
+  const int split = args.experts.divide(matrix), expert = matrix - split * params.experts;
+  int first = 0, count = params.blocks;
+  if (params.offsets.data != nullptr) {
+    const auto end_of = [&](int expert) -> unsigned {
+      return expert < 0 ? 0 : max(*reinterpret_cast<const int*>(params.offsets.at(0, 0, expert)), 0);
+    };
+    const unsigned start = end_of(expert - 1), end = max(end_of(expert), start);
+    first = start / kBlockK + (params.spaced ? expert : 0);
+    count = clamped(params.blocks - first, 0, int(ceil_div(end - start, unsigned{kBlockK})));
+  }
+  const int share = args.splits.divide(count + params.splits - 1), before = split * share;
+  // An empty tile multiplies the zeros that TMA gives past the end.
+  return before < count ? Blocks{first + before, min(share, count - before)} : Blocks{params.blocks, 1};
+}
+
+// Also gives the tile's first block.
+__device__ __forceinline__ Tile tile_of(const Arguments& args, unsigned item, int rank, int& first_block) {
   const bool is_cut = item >= args.whole_tiles;
   const unsigned index = is_cut ? (item + args.whole_tiles) / 2 : item;
   const unsigned in_matrix = args.row_tiles * args.column_tiles, in_group = kRasterRows * args.column_tiles;
-  const unsigned place = index % in_matrix, top = place / in_group * kRasterRows;
+  const unsigned matrix = args.in_matrix.divide(index);
+  const Blocks blocks = blocks_of(args, matrix);
+  first_block = blocks.first;
+  const unsigned place = index - matrix * in_matrix, top = place / in_group * kRasterRows;
   const unsigned height = min(kRasterRows, args.row_tiles - top);
   const int row =
       (top + place % in_group % height) * kRows + (is_cut ? (item + args.whole_tiles) % 2 * kHalfRows : 0);
-  return {int(index / in_matrix), row, int(place % in_group / height * args.cluster + rank) * kColumns,
-          args.params.blocks, is_cut || args.params.rows - row <= kHalfRows ? 1 : 2};
-}
-
-// Narrows the tile's blocks to its expert's, and gives the first of them.
-__device__ __forceinline__ int find_blocks(const Params& params, Tile& tile) {
-  if (params.offsets.data == nullptr) return 0;
-  const auto end_of = [&](int expert) -> unsigned {
-    return expert < 0 ? 0 : max(*reinterpret_cast<const int*>(params.offsets.at(0, 0, expert)), 0);
-  };
-  const unsigned start = end_of(tile.expert - 1), end = max(end_of(tile.expert), start);
-  const int first = start / kBlockK + (params.spaced ? tile.expert : 0);
-  tile.blocks = min(int(ceil_div(end - start, unsigned{kBlockK})), params.blocks - first);
-  if (tile.blocks > 0) return first;
-  tile.blocks = 1;  // an empty expert multiplies the zeros that TMA gives past the end
-  return params.blocks;
+  return {int(matrix), row, int(place % in_group / height * args.cluster + rank) * kColumns, blocks.count,
+          is_cut || args.params.rows - row <= kHalfRows ? 1 : 2};
 }
 
 __device__ __forceinline__ void feed(const Arguments& args, const TensorMaps& maps) {
@@ -40,8 +52,8 @@ __device__ __forceinline__ void feed(const Arguments& args, const TensorMaps& ma
   Cursor stage, scales;
   unsigned count = 0;
   for (unsigned item = blockIdx.x / args.cluster; item < args.items; item += gridDim.x / args.cluster) {
-    Tile tile = tile_of(args, item, rank);
-    int block = find_blocks(args.params, tile);
+    int block;
+    const Tile tile = tile_of(args, item, rank, block);
     shared.tiles[count++ % kTileSlots] = tile;
 #pragma unroll 1
     for (const int end = block + tile.blocks; block < end; ++block) {

@@ -16,6 +16,7 @@
 #include "quantize/strip.cuh"
 #include "sm90/weight_gradient/epilogue.cuh"
 #include "sm90/weight_gradient/feed.cuh"
+#include "sm90/weight_gradient/sum_splits.cuh"
 
 namespace fp8blk::sm90::weight_gradient {
 namespace {
@@ -68,13 +69,18 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void launch_product(const Params& params, int sms, int pairs, cudaStream_t stream) {
-  const int cluster = pairs > 0 && sms > 1 && params.columns > kColumns ? 2 : 1;
-  const int row_tiles = ceil_div(params.rows, kRows),
-            column_tiles = ceil_div(params.columns, cluster * kColumns);
-  const int tiles = params.experts * row_tiles * column_tiles,
-            clusters = cluster == 1 ? sms : least(sms / 2, pairs);
-  const int cut = 2 * (tiles % clusters) <= clusters ? tiles % clusters : 0;
-  const Arguments args{params, cluster, row_tiles, column_tiles, tiles - cut, tiles + cut};
+  const Schedule schedule(params, sms, pairs);
+  const int cluster = schedule.cluster;
+  Arguments args{params,
+                 cluster,
+                 schedule.row_tiles,
+                 schedule.column_tiles,
+                 schedule.tiles - schedule.cut,
+                 schedule.tiles + schedule.cut,
+                 Divisor(schedule.row_tiles * schedule.column_tiles),
+                 Divisor(params.experts),
+                 Divisor(params.splits)};
+  if (params.splits > 1) args.params.out = params.partial_sums, args.params.adds = false;
 
   TensorMaps maps;
   const auto describe = [&](CUtensorMap& codes_map, CUtensorMap& scales_map, const View& codes,
@@ -88,14 +94,15 @@ void launch_product(const Params& params, int sms, int pairs, cudaStream_t strea
   };
   describe(maps.a, maps.a_scales, params.a, params.a_scales, params.rows, kRows, kHalfRows / cluster);
   describe(maps.b, maps.b_scales, params.b, params.b_scales, params.columns, kColumns, kColumns);
-  const int out_bytes = bytes_of(params.out.element);
-  encode_tensor_map(maps.out, params.out,
+  const int out_bytes = bytes_of(args.params.out.element);
+  encode_tensor_map(maps.out, args.params.out,
                     {out_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                     params.columns, params.rows, params.experts, kBoxBytes / out_bytes, kBoxRows,
-                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE});
+                     params.columns, params.rows, params.splits * params.experts, kBoxBytes / out_bytes,
+                     kBoxRows, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE});
   launch(weight_gradient_kernel,
-         {dim3(least(args.items, clusters) * cluster), kThreads, sizeof(Shared), cluster}, stream, args,
-         maps);
+         {dim3(least(args.items, schedule.clusters) * cluster), kThreads, sizeof(Shared), cluster}, stream,
+         args, maps);
+  if (params.splits > 1) launch_sum_splits(params, stream);
 }
 
 }  // namespace fp8blk::sm90::weight_gradient

@@ -5,22 +5,23 @@
 
 #include "sm90/common/barriers.cuh"
 #include "sm90/common/hardware.h"
-#include "sm90/weight_gradient/weight_gradient.h"
+#include "sm90/weight_gradient/schedule.h"
 
 namespace fp8blk::sm90::weight_gradient {
 
 constexpr int kMathWarps = 8, kThreads = 384, kMathRegisters = 240, kFeedRegisters = 24;
 // A tile has two halves, in each of which a warpgroup has one slab.
-constexpr int kHalfRows = 2 * kSlabRows, kRows = 2 * kHalfRows, kColumns = 128;
+constexpr int kHalfRows = 2 * kSlabRows;
+static_assert(kRows == 2 * kHalfRows);
 constexpr int kStages = 4, kScaleSlots = kStages + 1, kTileSlots = 8;
 constexpr int kBoxRows = 16, kBoxBytes = 128;  // of one warp's sums, on their way out
 
-// A cluster's CTAs take neighbouring tiles with the same rows, which count as one here.
 struct Arguments {
   Params params;
   int cluster;
   int row_tiles, column_tiles;
-  int whole_tiles, items;  // each later tile is cut into two items, so that it fills the last wave better
+  int whole_tiles, items;  // each later tile is cut into two items
+  Divisor in_matrix, experts, splits;
 };
 
 struct TensorMaps {
@@ -28,7 +29,7 @@ struct TensorMaps {
 };
 
 struct Tile {
-  int expert, row, column, blocks, halves;
+  int matrix, row, column, blocks, halves;  // a matrix is an expert's, or one split of that
 };
 
 struct Shared {

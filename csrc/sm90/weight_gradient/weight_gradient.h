@@ -19,6 +19,9 @@ struct Params {
   View offsets;
   bool spaced = true;
   bool adds = false;  // to what `out` holds, which is then fp32
+  // Each expert's blocks may be split among several CTAs. A second kernel then adds their sums.
+  int splits = 1;
+  View partial_sums = {};  // fp32, [splits * experts, rows, columns]
 };
 
 // `pairs` is how many clusters of two CTAs can run at once.

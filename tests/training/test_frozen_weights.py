@@ -141,6 +141,17 @@ def test_a_gradient_of_a_gradient_is_refused(device):
         torch.autograd.grad(out.sum(), x, create_graph=True)
 
 
+def test_a_forward_mode_derivative_is_refused(device):
+    x, weight = normal(5, 128, device=device), normal(64, 128, device=device)
+    for function in (
+        lambda x: fp8blk.linear(x, *fp8blk.quantize_weight(weight)),
+        lambda x: fp8blk.training.linear(x, weight),
+        lambda x: fp8blk.dequantize(*fp8blk.quantize(x)),
+    ):
+        with pytest.raises(RuntimeError, match="fp8blk: there are no forward-mode derivatives"):
+            torch.func.jvp(function, (x,), (x,))
+
+
 @pytest.mark.usefixtures("fresh_compiler")
 def test_compiled(device):
     inputs, keywords, grad = moe_case(device, tokens=40, **MOE_CASES["clamped"])

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .._formats import activation_group
-from .._ops.no_gradient import refuse_gradient_of, refuse_second_derivative
+from .._ops.no_gradient import refuse_gradient_of, refuse_second_derivative, refuse_tangents
 from .._scales import unpacked_format
 from . import experts
 from .transposed import transpose
@@ -16,6 +17,8 @@ _ops = torch.ops.fp8blk
 
 
 def is_needed(*inputs: Tensor | None) -> bool:
+    if forward_ad._current_level >= 0:
+        refuse_tangents(inputs)
     if torch.is_grad_enabled():
         for source in inputs:
             if source is not None and source.requires_grad:

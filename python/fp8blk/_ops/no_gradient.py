@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _Results = TypeVar("_Results", Tensor, tuple[Tensor, Tensor], tuple[Tensor, Tensor, Tensor])
 
@@ -54,8 +55,18 @@ def _link(op: str, result: Tensor, inputs: Sequence[object]) -> Tensor:
     return result
 
 
+def refuse_tangents(inputs: Sequence[Tensor | None]) -> None:
+    """Forward-mode differentiation would take the result for a constant."""
+    if any(source is not None and forward_ad.unpack_dual(source).tangent is not None for source in inputs):
+        raise RuntimeError(
+            "fp8blk: there are no forward-mode derivatives, such as torch.func.jvp's; use a backward pass"
+        )
+
+
 def refuse_gradient(op: str, results: _Results, *inputs: Tensor | None) -> _Results:
     """Return `results`, such that a backward pass from them to one of `inputs` raises."""
+    if forward_ad._current_level >= 0:
+        refuse_tangents(inputs)
     if torch.is_grad_enabled():
         for source in inputs:
             if source is not None and source.requires_grad:

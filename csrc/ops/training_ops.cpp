@@ -48,7 +48,7 @@ struct CodeTensors {
 
 training::TokenBlocks token_blocks(Call& call, int64_t row_count, const Tensor* offsets) {
   const int rows = dimension(row_count, "the number of rows");
-  if (offsets == nullptr) return {rows, ceil_div(rows, kTile)};
+  if (offsets == nullptr) return {rows, greatest(ceil_div(rows, kTile), 2)};
   require(offsets->dtype().is(Element::kInt32) && offsets->dim() == 1);
   const int experts = dimension(offsets->size(0), "E");
   return {rows, rows / kTile + experts, experts, call.view(*offsets)};
@@ -69,6 +69,8 @@ std::array<Tensor, 4> _quantize_both(Call& call, const Tensor& x, const Optional
         {tokens, columns, call.view(x), call.view(index), dimension(x.size(0), "the number of rows"),
          rows.views(), blocks.views(), format},
         call.stream());
+  } else if (blocks.codes.numel() > 0) {
+    blocks.codes.zero(), blocks.scales.zero();
   }
   return {std::move(rows.codes), std::move(rows.scales), std::move(blocks.codes), std::move(blocks.scales)};
 }

@@ -13,13 +13,15 @@ __device__ __forceinline__ int recomputed(int row) {
 
 template <Element kElement>
 __global__ void __launch_bounds__(kThreads, bytes_of(kElement) == 2 ? 3 : 2)
-    quantize_both(const __grid_constant__ QuantizeBothParams params, int width) {
+    quantize_both(const __grid_constant__ QuantizeBothParams params, int width, bool down_first) {
   const unsigned runs = ceil_div(params.columns, width);
-  const int begin = blockIdx.x % runs * width, end = min(begin + width, params.columns);
+  const unsigned blocks = params.tokens.blocks;
+  const int begin = (down_first ? blockIdx.x / blocks : blockIdx.x % runs) * width,
+            end = min(begin + width, params.columns);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const TokenBlock block(params.tokens, blockIdx.x / runs);
-  if (block.rows <= 0) return;
+  const TokenBlock block(params.tokens, down_first ? blockIdx.x % blocks : blockIdx.x / runs);
+  if (block.rows <= 0 && params.tokens.offsets.data != nullptr) return;
 
   int rows[kPatch];
 #pragma unroll
@@ -48,9 +50,11 @@ void launch_quantize_both(const QuantizeBothParams& params, cudaStream_t stream)
   const bool is_large =
       params.index.data != nullptr && int64_t{params.tokens.rows} * params.columns >= kManyValues;
   const int width = is_large ? 4 * kTile : kTile;
+  // Each token is gathered several times. All blocks take the same columns together, which then stay in L2.
+  const bool down_first = params.index.data != nullptr;
   const dim3 grid(unsigned(params.tokens.blocks) * ceil_div(params.columns, width));
   with_float_type(params.x.element, [&](auto element) {
-    launch(quantize_both<decltype(element)::value>, {grid, kThreads}, stream, params, width);
+    launch(quantize_both<decltype(element)::value>, {grid, kThreads}, stream, params, width, down_first);
   });
 }
 

@@ -58,6 +58,7 @@ def exact_moe(
     combine=True,
     expert_map=None,
     scale_format=None,
+    linear=F.linear,
     **activation,
 ):
     ids = topk_ids if expert_map is None else torch.where(topk_ids < 0, -1, expert_map[topk_ids])
@@ -66,10 +67,41 @@ def exact_moe(
         tokens, slots = torch.where(ids == e)
         weights = topk_weights[tokens, slots, None]
         rows = x[tokens] * weights if apply_router_weight_on_input else x[tokens]
-        h = F.linear(rows, w13[e], None if w13_bias is None else w13_bias[e])
-        y = F.linear(exact_activation(h, **activation), w2[e], None if w2_bias is None else w2_bias[e])
+        h = linear(rows, w13[e], None if w13_bias is None else w13_bias[e])
+        y = linear(exact_activation(h, **activation), w2[e], None if w2_bias is None else w2_bias[e])
         out = out.index_put((tokens, slots), y if apply_router_weight_on_input else y * weights)
     return (out.sum(1) if combine else out) * routed_scaling_factor
+
+
+def _rounded(matrix, block, scale_format):
+    """To e4m3 and back, in blocks."""
+    (m, n), (rows, columns) = matrix.shape, block
+    blocks = F.pad(matrix, (0, -n % columns, 0, -m % rows)).unflatten(1, (-1, columns))
+    blocks = blocks.view(-(-m // rows), rows, *blocks.shape[1:])
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-10) / 448
+    scales = scales if scale_format == "fp32" else scales.log2().ceil().exp2()
+    return ((blocks / scales).to(torch.float8_e4m3fn).double() * scales).flatten(2).flatten(0, 1)[:m, :n]
+
+
+class _ByRecipe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, scale_format):
+        ctx.x, ctx.weight, ctx.scale_format = x, _rounded(weight, (128, 128), scale_format), scale_format
+        return _rounded(x, (1, 128), scale_format) @ ctx.weight.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad_columns, x_columns = (_rounded(each, (128, 1), ctx.scale_format) for each in (grad, ctx.x))
+        return _rounded(grad, (1, 128), ctx.scale_format) @ ctx.weight, grad_columns.T @ x_columns, None
+
+
+def moe_by_recipe(scale_format="fp32", **arguments):
+    """`exact_moe` with the recipe's roundings to e4m3, and no others."""
+
+    def linear(x, weight, bias):
+        return _ByRecipe.apply(x, weight, scale_format) + (0 if bias is None else bias)
+
+    return exact_moe(**arguments, linear=linear)
 
 
 # The keywords of `moe` that change its gradients. A tensor is made by `moe_case`.

@@ -15,6 +15,7 @@ from support.gradients import (
     assert_near_float64,
     error,
     exact_moe,
+    moe_by_recipe,
     moe_case,
     normal,
     result_and_gradients,
@@ -99,6 +100,33 @@ def test_moe(device, case):
             inputs[name], scale_format=scale_format
         )
     assert_same_bits(got["out"], fp8blk.moe(**inputs, **keywords))
+
+
+@pytest.mark.parametrize("case", MOE_CASES)
+def test_moe_adds_nothing_to_the_recipes_own_error(device, case):
+    inputs, keywords, grad = moe_case(device, tokens=1000, **MOE_CASES[case])
+    wide = {name: value.double() for name, value in inputs.items()}
+    got = result_and_gradients(partial(training.moe, **keywords), inputs, grad)
+    exact, recipe = (
+        result_and_gradients(partial(f, **keywords), wide, grad) for f in (exact_moe, moe_by_recipe)
+    )
+    for name in ("out", "x", "w13", "w2"):
+        assert error(got[name], exact[name]) < 1.05 * error(recipe[name], exact[name]), name
+    # It has few values, and so a noisier error.
+    assert error(got["topk_weights"], exact["topk_weights"]) < 1.2 * error(
+        recipe["topk_weights"], exact["topk_weights"]
+    )
+
+
+@pytest.mark.parametrize("layer", ["linear", "moe"])
+@pytest.mark.parametrize("keep_weight_codes", [True, False])
+def test_weights_that_lie_transposed_give_the_same_bits(device, layer, keep_weight_codes):
+    function, inputs, grad = either_layer(layer, device)
+    function = partial(function, keep_weight_codes=keep_weight_codes)
+    turned = {name: inputs[name].mT.contiguous().mT for name in inputs.keys() & {"weight", "w13", "w2"}}
+    expected = result_and_gradients(function, inputs, grad)
+    for name, got in result_and_gradients(function, inputs | turned, grad).items():
+        assert_same_bits(got, expected[name])
 
 
 @pytest.mark.parametrize("sizes", [{"tokens": 0}, {"tokens": 1}, {"tokens": 3, "inner": 0}])
@@ -190,10 +218,28 @@ def test_compiled_once_for_any_number_of_tokens(device, backend):
         return training.linear(training.moe(x, w13, w2, topk_ids, topk_weights), weight)
 
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
-    for tokens in (150, 301):
-        inputs, keywords, grad = moe_case(device, tokens)
-        inputs["weight"] = normal(128, 128, device=device)
+    for tokens in (150, 301, 256, 7):
+        inputs, keywords, grad = moe_case(device, tokens, hidden=256, inner=256)
+        inputs["weight"] = normal(256, 256, device=device)
         expected = result_and_gradients(partial(model, **keywords), inputs, grad)
         with torch.compiler.set_stance("default" if tokens == 150 else "fail_on_recompile"):
             got = result_and_gradients(partial(compiled, **keywords), inputs, grad)
         assert all(error(got[name], expected[name]) < 1e-6 for name in got)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_exported_for_any_number_of_tokens(strict):
+    class Model(torch.nn.Module):
+        def forward(self, x, topk_weights, topk_ids, w13, w2):
+            return training.linear(training.moe(x, w13, w2, topk_ids, topk_weights), w2[0])
+
+    def arguments(tokens):
+        inputs, keywords, _ = moe_case("cpu", tokens, hidden=256, inner=256)
+        x, w13, w2, topk_weights = (value.requires_grad_() for value in inputs.values())
+        return x, topk_weights, keywords["topk_ids"], w13, w2
+
+    shapes = [{0: torch.export.Dim("T")}] * 3 + [None] * 2
+    program = torch.export.export(Model(), arguments(150), dynamic_shapes=shapes, strict=strict).module()
+    for tokens in (8, 256):
+        call = arguments(tokens)
+        assert_same_bits(program(*call).detach(), Model()(*call).detach())

@@ -19,7 +19,10 @@ _ops = torch.ops.fp8blk
 
 
 def block_count(rows: int, offsets: Tensor | None) -> int:
-    return (rows + BLOCK - 1) // BLOCK if offsets is None else rows // BLOCK + offsets.shape[0]
+    if offsets is not None:
+        return rows // BLOCK + offsets.shape[0]
+    count: int = torch.sym_max((rows + BLOCK - 1) // BLOCK, 2)  # torch.compile would treat a size of 1 apart
+    return count
 
 
 def gradient_shape(a: Tensor, b: Tensor, offsets: Tensor | None) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +21,27 @@ class Transposed(NamedTuple):
     row_scales: Tensor | None = None
 
 
+def _lies_transposed(w: Tensor) -> bool:
+    """As GPT-2, gpt-oss and Llama 4 hold their weights. The quantizers are fast only along rows."""
+    return w.stride(-2) == 1 and w.stride(-1) != 1
+
+
+def quantize_both(w: Tensor, scale_format: str) -> tuple[Any, ...]:
+    """The codes and scales of a master weight, and of its transpose."""
+    if _lies_transposed(w):
+        results = _ops._quantize_weight_both.default(w.mT, True, scale_format)
+        return *results[2:], *results[:2]
+    return tuple(_ops._quantize_weight_both.default(w, True, scale_format))
+
+
+def quantize_plain(w: Tensor, scale_format: str) -> tuple[Tensor, ...]:
+    if _lies_transposed(w):
+        return tuple(_ops._quantize_weight_both.default(w.mT, False, scale_format)[2:])
+    return tuple(_ops.quantize_weight.default(w, scale_format=scale_format))
+
+
 def quantize_transposed(w: Tensor, scale_format: str) -> Transposed:
-    _, _, codes, scales = _ops._quantize_weight_both.default(w, False, scale_format)
+    codes, scales = quantize_plain(w.mT, scale_format)
     return Transposed(codes, scales)
 
 

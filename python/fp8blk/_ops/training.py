@@ -1,9 +1,10 @@
 """The private ops of the backward pass.
 
 A weight gradient sums over tokens, so its operands are quantized *by columns*: codes `[blocks, C, 128]` and
-fp32 scales `[blocks, C]`, where a block is 128 tokens and the last is filled with zeros. With `offsets`,
-expert e's rows start a block of their own, number `offsets[e - 1] // 128 + e`. That leaves room for every
-expert without a sum over those before it. The blocks between experts are unspecified, and never read.
+fp32 scales `[blocks, C]`, where a block is 128 tokens. Zeros fill up the last, and make at least two.
+With `offsets`, expert e's rows start a block of their own, number `offsets[e - 1] // 128 + e`. That leaves
+room for every expert without a sum over those before it. The blocks between experts are unspecified, and
+never read.
 """
 
 from typing import Any

@@ -9,7 +9,7 @@ from .. import _scales
 from .._config import state
 from .._gradients import experts
 from .._gradients.frozen import is_needed
-from .._gradients.transposed import Transposed, quantize_transposed
+from .._gradients.transposed import Transposed, quantize_both, quantize_plain, quantize_transposed
 from .._ops import expectations as expect
 from .._ops.activation import DEFAULT_ALPHA, DEFAULT_BETA, activation_keywords
 from .._ops.moe import DEFAULT_FACTOR, expert_keywords
@@ -52,12 +52,11 @@ class _Experts(torch.autograd.Function):
         transposed_scales2: Tensor | None,
     ) -> Tensor:
         slots, scale_format = experts.sort_slots(topk_ids, expert_map, w13.shape[0]), settings.scale_format
-        tokens = _ops.quantize.default(x, scale_format=scale_format)
+        tokens = _ops.quantize.default(x, scale_format=scale_format, scale_layout="row")
         columns = (None, None)
         if ctx.needs_input_grad[5]:
-            columns = _ops._quantize_both.default(x, slots.tokens, slots.offsets, False, True, scale_format)[
-                2:
-            ]
+            both = _ops._quantize_both.default(x, slots.tokens, slots.offsets, False, True, scale_format)
+            columns = both[2:]
         kept = (codes13, scales13, transposed13, transposed_scales13, transposed2, transposed_scales2)
         weights = (w13, w2) if codes13 is None else kept
         ctx.save_for_backward(*tokens, *columns, *slots, topk_weights, w13_bias, w2_bias, *weights)
@@ -71,7 +70,7 @@ class _Experts(torch.autograd.Function):
         tokens, x_columns, slots = saved[:2], saved[2:4], experts.Slots(*saved[4:9])
         topk_weights, w13_bias, w2_bias, *weights = saved[9:]
         if len(weights) == 2:
-            w13 = _ops._quantize_weight_both.default(weights[0], True, settings.scale_format)
+            w13 = quantize_both(weights[0], settings.scale_format)
             w2_transposed = quantize_transposed(weights[1], settings.scale_format)
         else:
             w13, w2_transposed = weights[:4], Transposed(*weights[4:])
@@ -142,10 +141,10 @@ def moe(
     )
     with torch.no_grad():
         if needs_gradients and keep_weight_codes:
-            up, down = (_ops._quantize_weight_both.default(w, True, scale_format) for w in (w13, w2))
+            up, down = (quantize_both(w, scale_format) for w in (w13, w2))
             kept = (*up, *down[2:])
         else:
-            up, down = (_ops.quantize_weight.default(w, scale_format=scale_format) for w in (w13, w2))
+            up, down = (quantize_plain(w, scale_format) for w in (w13, w2))
             kept = (None,) * 6
         out: Tensor = _ops.moe.default(x, *up[:2], *down[:2], topk_ids, topk_weights, **keywords)
     if not needs_gradients:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import _scales
 from .._config import state
 from .._gradients.frozen import bias_gradient, is_needed
-from .._gradients.transposed import quantize_transposed
+from .._gradients.transposed import quantize_both, quantize_plain, quantize_transposed
 from .._ops import expectations as expect
 from .._ops.no_gradient import refuse_second_derivative
 from .._scales import unpacked_format
@@ -46,9 +46,9 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         passes_on, trains = ctx.needs_input_grad[:2]
         if passes_on and keeps_codes:
-            w, w_scales, *kept = _ops._quantize_weight_both.default(weight, True, scale_format)
+            w, w_scales, *kept = quantize_both(weight, scale_format)
         else:
-            w, w_scales = _ops.quantize_weight.default(weight, scale_format=scale_format)
+            w, w_scales = quantize_plain(weight, scale_format)
             kept = [weight if passes_on else None, None]
         if trains:
             a, a_scales, *columns = _ops._quantize_both.default(
@@ -114,5 +114,5 @@ def linear(
     x, scale_format = _arguments.autocast(x), unpacked_format(scale_format)
     if is_needed(x, weight, bias):
         return _Linear.apply(x, weight, bias, scale_format, keep_weight_codes, state.options)
-    w, w_scales = _ops.quantize_weight.default(weight, scale_format=scale_format)
+    w, w_scales = quantize_plain(weight, scale_format)
     return _ops.linear.default(x, w, w_scales, bias, scale_format=scale_format, options=state.options)

@@ -64,12 +64,8 @@ def weight_gradient(
     tensors = {"grad": grad, "x": x, "offsets": offsets, "add_to": add_to}
     _arguments.check("weight_gradient", _check, **tensors, out_dtype=out_dtype, scale_format=scale_format)
     with torch.no_grad():
-        a, b = (
-            _ops._quantize_both.default(operand, None, offsets, False, True, unpacked_format(scale_format))[
-                2:
-            ]
-            for operand in (grad, x)
-        )
+        unpacked = unpacked_format(scale_format)
+        a, b = (_ops._quantize_both.default(t, None, offsets, False, True, unpacked)[2:] for t in (grad, x))
         if add_to is not None:
             _ops._add_weight_gradient.default(add_to, *a, *b, offsets, options=state.options)
             return add_to

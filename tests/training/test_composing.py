@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import subprocess
 import sys
 from functools import partial
@@ -9,15 +10,16 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import fp8blk
 from fp8blk import training
 from support import sharded_training
-from support.gradients import error, moe_case, normal, result_and_gradients
+from support.gradients import ONE_PRODUCT, error, moe_case, normal, result_and_gradients
 from support.oracle import assert_same_bits
 from support.processes import run_ranks
-from support.tiny_models import TOKENS, logits, make_model
+from support.tiny_models import TOKENS, fp8_layers, logits, make_model
 
 
 def gradients_of(model):
@@ -27,39 +29,87 @@ def gradients_of(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def gpt_oss():
-    """Its experts are transposed and interleaved, and have biases and a clamp."""
-    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = AutoConfig.for_model(
-        "gpt_oss", vocab_size=96, num_hidden_layers=1, num_local_experts=2, num_experts_per_tok=2, **sizes
-    )
-    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+OTHER_KINDS = {
+    "gpt_oss": {"intermediate_size": 72},  # transposed, interleaved and ragged experts, with biases
+    "llama4_text": {"intermediate_size": 128, "intermediate_size_mlp": 128},  # called with every token
+    "gpt2": {},  # Conv1D
+    "falcon": {},  # a subclass of nn.Linear
+}
+
+
+def one_layer(kind):
+    """Every expert takes every token, so that rounding cannot change the routing."""
+    if kind not in OTHER_KINDS:
+        return make_model(kind, num_hidden_layers=1, **{"num_experts": 2} if "moe" in kind else {})
+    sizes = {"vocab_size": 96, "hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+    if OTHER_KINDS[kind]:
+        sizes |= {"num_key_value_heads": 1, "head_dim": 64, "num_local_experts": 2, "num_experts_per_tok": 2}
+    config = AutoConfig.for_model(kind, **sizes | OTHER_KINDS[kind])
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 @pytest.mark.filterwarnings("error:fp8blk")
-@pytest.mark.parametrize("kind", ["ragged", "moe", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["ragged", "moe", "ragged_moe", *OTHER_KINDS])
 def test_convert_keeps_the_parameters_and_their_gradients(device, kind):
-    # Every expert takes every token, so that rounding cannot change the routing.
-    changes = {"num_hidden_layers": 1} | ({"num_experts": 2} if kind == "moe" else {})
-    model = (gpt_oss() if kind == "gpt_oss" else make_model(kind, **changes)).to(device)
+    model = one_layer(kind).to(device)
     parameters, expected = dict(model.named_parameters()), gradients_of(model)
-    assert training.convert(model, skip="k_proj") is model
+    classes = {name: type(module) for name, module in model.named_modules()}
+    served = fp8_layers(fp8blk.convert(copy.deepcopy(model), block_size=(128, 128)))
+    assert training.convert(model) is model
     assert all(parameter is parameters[name] for name, parameter in model.named_parameters())
-    layer = model.model.layers[0]
-    assert type(layer.self_attn.q_proj) is training.Linear
-    assert type(layer.self_attn.k_proj) is type(model.lm_head) is nn.Linear
-    assert kind == "ragged" or type(layer.mlp.experts) is training.Experts
-    got = gradients_of(model)
-    errors = {name: error(got[name], expected[name]) for name in expected if "proj" in name}
-    assert 0.02 < max(errors.values()) < 0.16, errors
+    assert all(isinstance(model.get_submodule(name), own) for name, own in classes.items())
+    changed = {name for name, module in model.named_modules() if type(module) is not classes[name]}
+    assert changed >= served.keys() and served and "lm_head" not in changed
+    got = gradients_of(pickle.loads(pickle.dumps(model)))
+    matrices = [name for name in got if name.rpartition(".")[0] in changed and "bias" not in name]
+    errors = {name: error(got[name], expected[name]) for name in matrices}
+    assert min(errors.values()) > 0.02 and max(errors.values()) < 0.16, errors
 
 
-@pytest.mark.parametrize("kind", ["llama", "moe"])
+@pytest.mark.parametrize("kind", ["llama", "moe", "ragged_moe", *OTHER_KINDS])
 def test_training_and_serving_give_the_same_logits(device, kind):
-    model = training.convert(make_model(kind).to(device))
+    model = training.convert(one_layer(kind).to(device))
+    trained = {name for name, module in model.named_modules() if hasattr(module, "scale_format")}
+    served = fp8blk.convert(
+        copy.deepcopy(model), block_size=(128, 128), filter=lambda name, _: name in trained
+    )
     with fp8blk.config(batch_invariant=True):
-        trained = model(TOKENS.to(device), use_cache=False).logits.detach().cpu()
-        assert_same_bits(trained, logits(fp8blk.convert(copy.deepcopy(model))))
+        assert_same_bits(model(TOKENS.to(device), use_cache=False).logits.detach().cpu(), logits(served))
+
+
+def test_a_model_converted_on_the_meta_device_is_initialized_as_usual():
+    with torch.device("meta"):
+        model = training.convert(one_layer("moe"), skip="k_proj")
+    attention, experts = model.model.layers[0].self_attn, model.model.layers[0].mlp.experts
+    assert type(attention.q_proj) is training.Linear and type(attention.k_proj) is nn.Linear
+    assert isinstance(experts, training.Experts)
+    model.to_empty(device="cpu")
+    experts.down_proj.data.zero_()
+    model.init_weights()
+    assert experts.down_proj.std().item() == pytest.approx(model.config.initializer_range, rel=0.05)
+
+
+def test_a_layer_under_accelerates_hooks_is_converted():
+    hooks = pytest.importorskip("accelerate.hooks")
+    layer, x = hooks.add_hook_to_module(nn.Linear(128, 128), hooks.ModelHook()), torch.randn(4, 128)
+    assert_same_bits(
+        training.convert(layer)(x).detach(), training.linear(x, layer.weight, layer.bias).detach()
+    )
+
+
+def test_a_grouped_linear_layer(device):
+    class Grouped(nn.Linear):
+        def __init__(self):
+            super().__init__(128, 3 * 128, device=device)
+            self.n_groups = 3
+
+        def forward(self, x):
+            w, bias = self.weight.unflatten(0, (self.n_groups, -1)), self.bias.view(self.n_groups, -1)
+            return torch.einsum("...gk,gnk->...gn", x, w) + bias
+
+    layer, x = Grouped(), torch.randn(2, 40, 3, 128, device=device)
+    expected = layer(x)
+    assert 0.02 < error(training.convert(layer)(x), expected) < ONE_PRODUCT
 
 
 def test_a_layer_that_cannot_be_converted_is_named():
@@ -119,6 +169,20 @@ def two_layers(device):
     inputs, keywords, grad = moe_case(device)
     inputs["weight"] = normal(128, 128, device=device)
     return partial(model, **keywords), inputs, grad
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_checkpointing_and_autocast_inside_a_compiled_graph(device):
+    model, inputs, grad = two_layers(device)
+
+    def checkpointed(**inputs):
+        with torch.autocast(device, torch.bfloat16):
+            return checkpoint(model, **inputs, use_reentrant=False)
+
+    compiled = torch.compile(checkpointed, fullgraph=True, backend="aot_eager")
+    expected = result_and_gradients(model, inputs, grad)
+    for name, got in result_and_gradients(compiled, inputs | {"x": inputs["x"].float()}, grad).items():
+        assert torch.equal(got, expected[name]), name
 
 
 @pytest.mark.gpu

@@ -191,7 +191,10 @@ def examine(module: nn.Module) -> Form | str | None:
     """Its form; or why it has none, if it looks like a linear layer or experts; or None."""
     experts = _expert_weights(module)
     if isinstance(module, QuantizedLayer) or not (
-        experts or isinstance(module, nn.Linear) or _is_conv1d(module)
+        experts
+        or isinstance(module, nn.Linear)
+        or _is_conv1d(module)
+        or isinstance(vars(module).get("form"), Form)
     ):
         return None
     if reason := _obstacle(module, experts or ("weight",)):

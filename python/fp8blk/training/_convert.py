@@ -1,67 +1,27 @@
-"""Layers that train in FP8, and `convert`, which makes a model's layers into them."""
+"""`convert`, which makes a model's layers train in FP8."""
 
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from .. import _scales
 from .._models import forms, layer_choice
 from .._ops import expectations as expect
-from ..nn import Experts as FrozenExperts
+from ..nn import _experts as frozen_experts
+from ..nn import _linear as frozen_linear
 from ..nn._layer import refusing_as
-from ._experts import moe
-from ._linear import linear
+from . import _layers
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-
-def _keywords(layer: nn.Module) -> dict[str, Any]:
-    # Codes held until the backward pass would be a whole copy of each weight that FSDP has just sharded.
-    is_sharded = getattr(layer, "_is_fsdp_managed_module", False)
-    return {"scale_format": layer.scale_format, "keep_weight_codes": not is_sharded}
-
-
-class Linear(nn.Linear):
-    """An `nn.Linear` that runs `training.linear`."""
-
-    scale_format = "fp32"
-
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, **_keywords(self))
-
-
-class Experts(nn.Module):
-    """What `convert` makes of one of transformers' stacks of experts. It runs `training.moe`."""
-
-    form: forms.Form
-    scale_format: str
-
-    def _operand(self, weight: str, suffix: str = "") -> Any:
-        """A weight as `[E, N, K]` or its bias, gate first, by steps that pass gradients."""
-        tensor = getattr(self, weight + suffix, None)
-        if tensor is None:
-            return None
-        transposed, halves = self.form.weights[weight]
-        tensor = tensor.mT if transposed and not suffix else tensor
-        return (
-            tensor.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2) if halves == "interleaved" else tensor
-        )
-
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        up, down = self.form.weights
-        return moe(
-            hidden_states,
-            self._operand(up),
-            self._operand(down),
-            top_k_index,
-            top_k_weights,
-            w13_bias=self._operand(up, "_bias"),
-            w2_bias=self._operand(down, "_bias"),
-            **self.form.keywords,
-            **_keywords(self),
-        )
+_LAYER_LIKE: dict[type, Any] = {
+    frozen_linear.Linear: _layers.Linear,
+    frozen_linear.GroupedLinear: _layers.GroupedLinear,
+    frozen_experts.Experts: _layers.Experts,
+    frozen_experts.BatchedExperts: _layers.BatchedExperts,
+}
 
 
 def _convert_layer(module: Any) -> str | None:
@@ -71,17 +31,17 @@ def _convert_layer(module: Any) -> str | None:
         return form
     if forms.holds_codes(module):
         return "its weight is quantized"
-    if "forward" in vars(module):
-        return "its forward method has been replaced"
-    if type(module) is nn.Linear:
-        module.__class__ = Linear
-    elif form.layer_class is not FrozenExperts:
-        return f"{type(module).__name__} is neither nn.Linear nor experts that are called with their routing"
-    elif isinstance(form.keywords["activation"], str) and form.after_down is None:
-        module.__class__ = Experts
-    else:
+    if callable(form.keywords.get("activation")) or form.after_down is not None:
         return f"{type(module).__name__} has a step that `moe` lacks"
+    layer = _LAYER_LIKE[form.layer_class]
+    if layer is _layers.Linear and form.weights["weight"].transposed:
+        layer = _layers.TransposedLinear
+    module.__class__ = _layers.mixed(layer, module.__class__)
     module.form = form  # `fp8blk.convert` also knows the layer by this afterwards
+    # accelerate's hooks keep the forward method that they wrap, and leave it behind when they are removed.
+    if "forward" in vars(module):
+        name = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+        setattr(module, name, layer.forward.__get__(module))
     return None
 
 
@@ -110,11 +70,11 @@ def convert(
     left = {
         name: reason
         for name, reason in choice.left.items()
-        if reason == forms.examine(model.get_submodule(name))
+        if reason == forms.examine(model.get_submodule(name)) and not layer_choice.is_router(name)
     }
     for name in choice.names:
         module: Any = model.get_submodule(name)
-        if not isinstance(module, (Linear, Experts)) and (reason := _convert_layer(module)):
+        if not isinstance(module, _layers.Layer) and (reason := _convert_layer(module)):
             left[name] = reason
         else:
             module.scale_format = scale_format

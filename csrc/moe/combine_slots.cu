@@ -21,8 +21,7 @@ __global__ void __launch_bounds__(kThreads, kHasBias ? 4 : 6)
     Bits bits[kValues];
   };
   let_next_kernel_start();
-  // Only rows that our own sort made from the ids are final before this kernel can start.
-  if (slots.ids.data == nullptr) wait_for_previous_kernel();
+  if (!params.slots_are_settled) wait_for_previous_kernel();
   const int out_row = blockIdx.x, token = params.sum ? out_row : out_row / slots.top_k;
   const int begin = params.sum ? 0 : out_row % slots.top_k, end = params.sum ? slots.top_k : begin + 1;
   for (unsigned word = blockIdx.y * kThreads + threadIdx.x; word < unsigned(params.columns) / kValues;
@@ -56,16 +55,17 @@ __global__ void __launch_bounds__(kThreads, kHasBias ? 4 : 6)
         load_experts(slots, addresses, experts);
       }
       wait_for_previous_kernel();
+      const auto is_live = [&](int i) { return unsigned(rows[i]) < unsigned(params.product_rows); };
       Values products[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         // Read once, so they should not push the products that are still in L2 out of it.
-        if (rows[i] >= 0)
+        if (is_live(i))
           products[i].word = __ldcs(reinterpret_cast<const Word*>(params.products.row(0, rows[i])) + word);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (rows[i] < 0) continue;
+        if (!is_live(i)) continue;
         float values[kValues];
 #pragma unroll
         for (int j = 0; j < kValues; ++j) values[j] = bits_to_float(products[i].bits[j], kElement);

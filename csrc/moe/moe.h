@@ -51,7 +51,9 @@ struct CombineParams {
   int columns;
   float factor;
   bool apply_weights, sum;
-  View bias;  // optional, a row for each expert: added before the weight
+  View bias;                       // optional, a row for each expert: added before the weight
+  int product_rows = INT32_MAX;    // a slot whose row is outside these adds nothing
+  bool slots_are_settled = false;  // final before this kernel can start, so it may read them before its wait
 };
 
 void launch_combine_slots(const Slots& slots, const CombineParams& params, cudaStream_t stream);

@@ -26,7 +26,7 @@ from vllm.model_executor.layers.linear import (
     ReplicatedLinear,
     RowParallelLinear,
 )
-from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization import get_quantization_config, mxfp4
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.modelopt import ModelOptMxFp8Config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
@@ -35,11 +35,13 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
     get_and_maybe_dequant_weights,
     kFp8Dynamic128Sym,
     kFp8Static128BlockSym,
+    kMxfp4Static,
     kMxfp8Dynamic,
 )
 from vllm.model_executor.model_loader import get_model
 from vllm.model_inspection import collect_layer_backends
 from vllm.models.deepseek_v4.common.grouped_wo_a import DeepseekV4GroupedWoA
+from vllm.models.deepseek_v41 import DeepseekV4FP8Config
 from vllm.platforms import current_platform
 
 import fp8blk
@@ -80,6 +82,11 @@ def block_config(block_size=(128, 128), scale_dtype=torch.float32):
     recipe = Fp8Config(weight_block_size=list(block_size))
     recipe.is_scale_e8m0 = scale_dtype == torch.float8_e8m0fnu  # as DeepSeek V4's config has it
     return recipe
+
+
+def deepseek_v41_config():
+    recipe = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+    return DeepseekV4FP8Config.from_config(recipe | {"scale_fmt": "ue8m0", "expert_dtype": "fp4"})
 
 
 def mxfp8_config():
@@ -281,6 +288,22 @@ def test_a_ue8m0_checkpoint_rounds_activation_scales_and_no_weight(folder):
         assert_linear(layer(x)[0], x, [weight], (128, 128), power_of_two=True)
 
 
+def test_deepseek_v41s_linear_layers_on_several_hopper_gpus(config, monkeypatch):
+    from vllm.models.deepseek_v41.nvidia import quantization
+
+    with monkeypatch.context() as patch:
+        patch.setattr(quantization, "get_tensor_model_parallel_world_size", lambda: 8)
+        patch.setattr(current_platform, "is_cuda", lambda: True)
+        patch.setattr(current_platform, "is_device_capability", lambda capability, *_: capability == 90)
+        assert quantization.mxfp8_linear_as_bf16()
+        layer = ReplicatedLinear(256, 192, bias=False, quant_config=deepseek_v41_config())
+    weight, x = stored(192, 256, (32, 32), torch.float8_e8m0fnu), tokens(5, 256)
+    load(layer, [weight])
+    assert type(kernel_of(layer)).__name__ == "Fp8blkMxfp8LinearKernel"
+    assert layer.weight.dtype == torch.float8_e4m3fn
+    assert oracle.relative_error(layer(x)[0], x.double() @ values(*weight, (32, 32)).T) < 0.04
+
+
 @pytest.mark.parametrize("recipe", ["block", "mxfp8"])
 def test_deepseek_v4s_stack_of_weights(config, recipe):
     groups, n, k = 3, 128, 512
@@ -415,10 +438,11 @@ def test_per_tensor_and_per_channel_experts_without_a_gate(config, monkeypatch, 
     assert oracle.relative_error(y, expected) < 0.02
 
 
-@pytest.mark.parametrize("is_gpt_oss", [False, True])
-def test_mxfp4_experts(config, is_gpt_oss):
+@pytest.mark.parametrize("recipe", [Mxfp4Config, GptOssMxfp4Config, deepseek_v41_config])
+def test_mxfp4_experts(config, recipe):
+    is_gpt_oss = recipe is GptOssMxfp4Config
     arguments = {"activation": "swigluoai", "has_bias": True} if is_gpt_oss else {"swiglu_limit": 2.0}
-    layer = make_experts(GptOssMxfp4Config() if is_gpt_oss else Mxfp4Config(), **arguments)
+    layer = make_experts(recipe(), **arguments)
     matrices = []
     for stack, shape in [("w13", (2 * INNER, HIDDEN)), ("w2", (HIDDEN, INNER))]:
         codes, scales, matrix = random_mxfp4(EXPERTS, *shape, device="cpu")
@@ -432,6 +456,21 @@ def test_mxfp4_experts(config, is_gpt_oss):
     assert oracle.relative_error(y, experts_result(x, *matrices, ids, weights, 128, activate, biases)) < 0.02
     assert [row.backend for row in collect_layer_backends(layer)] == ["Fp8blkMxfp4Experts"]
     assert layer.w13_weight.shape == (EXPERTS, 2 * INNER, HIDDEN // 2)
+
+
+def test_deepseek_v4s_activations_are_not_reported_as_bf16(config, monkeypatch):
+    reports = []
+    monkeypatch.setattr(mxfp4, "_log_bf16_fallback", lambda *said: reports.append(said), raising=False)
+    method = make_experts(deepseek_v41_config()).quant_method
+    assert method.experts_cls.__name__ == "Fp8blkMxfp4Experts" and not reports
+
+
+def test_a_strict_scheme_leaves_mxfp4_experts_to_vllm(config, monkeypatch):
+    method = make_experts(deepseek_v41_config()).quant_method
+    scheme = (method.experts_cls, method.moe, kMxfp4Static, kFp8Dynamic128Sym, method.moe.activation_format)
+    assert method.experts_cls.is_supported_config(*scheme)[0]
+    monkeypatch.setattr(envs, "VLLM_STRICT_QUANT_SCHEME", True)
+    assert not method.experts_cls.is_supported_config(*scheme)[0]
 
 
 @pytest.mark.parametrize("count", [9, 300])

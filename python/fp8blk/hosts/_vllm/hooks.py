@@ -9,6 +9,8 @@ from vllm import envs, model_inspection
 from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers.fused_moe.oracle import mxfp8 as mxfp8_oracle
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
+from vllm.model_executor.layers.quantization.modelopt import ModelOptLinearMethod
+from vllm.models.deepseek_v41 import quant_config as deepseek_v41
 from vllm.platforms import PlatformEnum, current_platform
 
 from ... import _config
@@ -45,6 +47,18 @@ def _add_batched_kernel() -> None:
         return [linear.Fp8blkMxfp8BmmLinearKernel, *resolved]
 
     linear_kernels._resolve_backend_kernels = with_batched_kernel
+
+
+def _keep_kernels_of_deepseek_v41() -> None:
+    """On several Hopper GPUs its own method would replace the chosen kernel by one on a bf16 copy."""
+    own_method = deepseek_v41._mxfp8_linear_method_cls
+    kernel = linear.Fp8blkMxfp8LinearKernel
+
+    def method() -> Any:
+        is_ours = kernel.__name__ not in envs.VLLM_DISABLED_KERNELS and kernel.is_supported()[0]
+        return ModelOptLinearMethod if is_ours and current_platform.is_device_capability(90) else own_method()
+
+    deepseek_v41._mxfp8_linear_method_cls = method
 
 
 def _add_experts() -> None:
@@ -112,6 +126,7 @@ def misfits() -> list[str]:
 def install() -> None:
     _add_linear_kernels()
     _add_batched_kernel()
+    _keep_kernels_of_deepseek_v41()
     _add_experts()
     _name_kernels_in_table()
     for part in (shards, mxfp4, routing):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.oracle import mxfp4 as oracle
 from vllm.model_executor.layers.quantization import mxfp4
@@ -19,7 +20,9 @@ from .experts import Fp8blkExperts
 class Fp8blkMxfp4Experts(Fp8blkExperts):
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
-        return bool(weight_key == kMxfp4Static and activation_key == kFp8Dynamic128Sym)
+        # No MXFP4 checkpoint asks for activations in groups of 128.
+        is_ours = (weight_key, activation_key) == (kMxfp4Static, kFp8Dynamic128Sym)
+        return is_ours and not envs.VLLM_STRICT_QUANT_SCHEME
 
     @staticmethod
     def activation_for(kind: Any, *swiglu: Any) -> Activation | None:
@@ -63,7 +66,21 @@ def _ours_first(select: Callable[..., Any]) -> Callable[..., Any]:
     return select_backend
 
 
+def _without_activation_key(select: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Or vLLM would report that it emulates DeepSeek V4's MXFP8 activations in bf16."""
+
+    def select_backend(method: Any) -> Any:
+        backend, experts = select(method)
+        if experts is Fp8blkMxfp4Experts:
+            method.activation_key = None
+        return backend, experts
+
+    return select_backend
+
+
 def install() -> None:
     """The choice for MXFP4 does not ask the platform."""
     mxfp4.select_mxfp4_moe_backend = _ours_first(mxfp4.select_mxfp4_moe_backend)
     mxfp4.select_deepseek_v4_mxfp4_moe_backend = _ours_first(mxfp4.select_deepseek_v4_mxfp4_moe_backend)
+    if select := getattr(mxfp4.Mxfp4MoEMethod, "_select_backend", None):  # vLLM 0.35 reports nothing
+        mxfp4.Mxfp4MoEMethod._select_backend = _without_activation_key(select)

@@ -24,6 +24,7 @@ NEEDS: Needs = {
     f"{_LAYERS}.quantization.compressed_tensors.schemes:CompressedTensorsW8A8Fp8.create_weights": (
         f"{_CREATE_WEIGHTS} weight_loader"
     ),
+    "vllm.models.deepseek_v41.quant_config": "_mxfp8_linear_method_cls",
     # Experts
     f"{_MOE}.modular_kernel:FusedMoEExperts": (
         "w1_scale w2_scale w1_bias w2_bias block_shape activation_config"

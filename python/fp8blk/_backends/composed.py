@@ -116,6 +116,8 @@ def moe(
     combine: bool,
     **rest: Any,
 ) -> Tensor:
+    if len(w13) == 0:
+        return x.new_zeros(x.shape if combine else (*topk_ids.shape, x.shape[1]))
     topk_ids = local_ids(topk_ids, expert_map)
     live, order, offsets = sort_by_expert(topk_ids.flatten(), len(w13))
     tokens, weights = order // topk_ids.shape[1], topk_weights.flatten()[order, None].float()

@@ -42,6 +42,4 @@ def masked_gemm(a: Tensor, masked_m: Tensor, **rest: Any) -> Tensor:
 
 
 def moe(x: Tensor, **rest: Any) -> Tensor:
-    if _may_read(x):
-        return experts.moe(x, **rest)
-    return composed.moe(grouped_gemm_without_reading, quantizers.quantize, x, **rest)
+    return composed.moe(grouped_gemm, quantizers.quantize, x, **rest)

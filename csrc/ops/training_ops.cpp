@@ -152,7 +152,7 @@ Tensor _sum_slots(Call& call, const Tensor& rows, const Tensor& places) {
   slots.tokens = tokens, slots.top_k = top_k, slots.rows = reinterpret_cast<int*>(list.data);
   CombineParams sum{};
   sum.products = products.view, sum.out = call.view(out), sum.columns = dimension(rows.size(1), "H");
-  sum.factor = 1, sum.sum = true;
+  sum.factor = 1, sum.sum = true, sum.product_rows = dimension(rows.size(0), "the number of rows");
   launch_combine_slots(slots, sum, stream);
   return out;
 }

@@ -103,7 +103,7 @@ def test_swiglu_gradient(dtype, swiglu):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("columns", [256, 37])
 def test_sum_slots(dtype, columns):
-    places = torch.randint(-1, 50, (33, 11), device="cuda", dtype=torch.int32)
+    places = torch.randint(-3, 53, (33, 11), device="cuda", dtype=torch.int32)
     assert_same_bits(*native_and_reference(ops._sum_slots, uneven(50, columns, dtype=dtype), places))
 
 

@@ -152,5 +152,6 @@ def swiglu_gradient(
 def sum_slots(rows: Tensor, places: Tensor) -> Tensor:
     total = rows.new_zeros((len(places), rows.shape[1]), dtype=torch.float32)
     for slot in places.unbind(1):
-        total += rows[slot].masked_fill_(slot[:, None] < 0, 0)
+        missing = (slot < 0) | (slot >= len(rows))
+        total += rows[slot.masked_fill(missing, 0)].masked_fill_(missing[:, None], 0)
     return total.to(rows.dtype)

@@ -1,12 +1,20 @@
-"""Our checkpoints in vLLM's own loader, and in transformers' with compressed-tensors. See real_vllm.py."""
+"""Our checkpoints in the loaders of vLLM, without our plugin, and of transformers.
 
-import copy
+It needs a process of its own, as the plugin cannot be taken out again.
+"""
+
+import os
 import re
+import sys
+
+from support.vllm_worker import engine  # isort: skip
 
 import pytest
 import torch
-from real_vllm import engine  # first, as it sets up the environment for vLLM
 from vllm.distributed import destroy_model_parallel
+from vllm.model_executor.kernels import linear as linear_kernels
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import base_loader, get_model
@@ -14,8 +22,14 @@ from vllm.model_executor.models import registry
 
 import fp8blk
 from fp8blk._command import main
+from support import small_configs
 from support.families import make_family
 from support.tiny_models import distance, logits, read_config, read_tensors, write_checkpoint
+
+os.environ["FP8BLK_ENABLE"] = "0"
+
+_METHODS = "vllm.model_executor.layers.quantization"
+_COMPRESSED_EXPERTS = f"{_METHODS}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8"
 
 FAMILIES = (
     "llama",
@@ -47,13 +61,30 @@ CASES = [
     *((family, flags) for family in ("llama", "mixtral") for flags in RECIPES),
     *((family, "--block-size 1x-1 --skip layers.1") for family in ("mixtral", "deepseek_v3", "qwen3_5_moe")),
     ("llama", "--skip q_proj"),
-    ("llama4_text", ""),
+    *((family, "") for family in ("llama4_text", "qwen3_vl_moe", "gemma4_text", "gpt_oss", "granitemoe")),
 ]
+
+
+class NoKernel:
+    def __init__(self, *_, **__):
+        pass
+
+    def input_quant_key(self):
+        return None
 
 
 @pytest.fixture(autouse=True)
 def as_loaded(monkeypatch):
-    """The weights stay as the loader leaves them, and are not packed for the CPU's kernels."""
+    """The weights stay as the loader leaves them. No kernel runs, and vLLM has few to choose on the CPU."""
+    monkeypatch.setattr(linear_kernels, "choose_scaled_mm_linear_kernel", lambda *_, **__: NoKernel)
+    mxfp8_linear = f"{_METHODS}.compressed_tensors.schemes.compressed_tensors_w8a8_mxfp8"
+    monkeypatch.setattr(f"{mxfp8_linear}.init_mxfp8_linear_kernel", NoKernel)
+    for choose in (
+        f"{_METHODS}.fp8.select_fp8_moe_backend",
+        f"{_COMPRESSED_EXPERTS}_fp8.select_fp8_moe_backend",
+        f"{_COMPRESSED_EXPERTS}_mxfp8.select_mxfp8_moe_backend",
+    ):
+        monkeypatch.setattr(choose, lambda *_, **__: (Fp8MoeBackend.TRITON, TritonExperts))
     monkeypatch.setattr(base_loader, "process_weights_after_loading", lambda *_, **__: None)
     monkeypatch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
     monkeypatch.setattr(base_loader.gc, "collect", lambda: 0)  # a second each time
@@ -82,6 +113,7 @@ def vllm_weights(folder, store):
             model = get_model(vllm_config=config)
         finally:
             destroy_model_parallel()  # a model with experts needs other groups
+    assert "fp8blk.hosts._vllm.hooks" not in sys.modules
     values, in_fp8 = {}, set()
     for name, module in model.named_modules():
         keys = ("w13_weight", "w2_weight") if isinstance(module, RoutedExperts) else ("weight",)
@@ -112,7 +144,10 @@ def publish(model, folder):
 
 def assert_vllm_agrees(folder, tmp_path):
     """It has the values that it has from a bf16 checkpoint of the weights that `from_pretrained` finds."""
+    on_load = read_config(folder)["quantization_config"].get("quantized_on_load", {}).get("weights", ())
     publish(fp8blk.from_pretrained(folder).dequantize(), tmp_path / "values")
+    tensors = read_tensors(tmp_path / "values") | {name: read_tensors(folder)[name] for name in on_load}
+    write_checkpoint(tmp_path / "values", read_config(tmp_path / "values"), tensors)
     got, in_fp8 = vllm_weights(folder, tmp_path / "store")
     expected, _ = vllm_weights(tmp_path / "values", tmp_path / "store")
     assert in_fp8 and got.keys() == expected.keys()
@@ -140,9 +175,29 @@ def test_both_read_the_commands_folder(tmp_path, capsys, family, flags):
     assert bool(re.search("vLLM refuses", warnings)) == bool(re.search("128x64|1x128", flags))
 
 
+@pytest.mark.parametrize("flags", ["", "--skip layers.0", "--skip layers.0 --block-size channel"])
+@pytest.mark.parametrize("model_type", ["falcon_h1", "granitemoehybrid", "minicpm3", "zamba2"])
+def test_layers_that_vllm_has_other_names_for_are_not_misread(tmp_path, model_type, flags):
+    if model_type == "minicpm3":  # vLLM has one name for every layer's q_a_proj
+        flags = flags.replace("layers.0", "self_attn")
+    small_configs.build(model_type, "whole").bfloat16().save_pretrained(tmp_path / "bf16")
+    assert main(["quantize", str(tmp_path / "bf16"), str(tmp_path / "fp8"), *flags.split()]) == 0
+    assert_vllm_agrees(tmp_path / "fp8", tmp_path)
+
+
+@pytest.mark.parametrize("size", small_configs.SIZES)
+@pytest.mark.parametrize("model_type", ["bloom", "gpt_bigcode", "phi3"])
+def test_the_defaults_fit_projections_that_a_file_fuses(tmp_path, model_type, size):
+    small_configs.build(model_type, size).bfloat16().save_pretrained(tmp_path / "bf16")
+    assert main(["quantize", str(tmp_path / "bf16"), str(tmp_path / "fp8")]) == 0
+    assert_vllm_agrees(tmp_path / "fp8", tmp_path)
+
+
 def test_vllm_reads_transposed_stacks(tmp_path):
     model = make_family("qwen3_vl_moe")
-    fp8blk.convert(copy.deepcopy(model)).save_pretrained(tmp_path / "fp8")
+    fp8blk.convert(make_family("qwen3_vl_moe"), block_size=(128, 128), skip="visual").save_pretrained(
+        tmp_path / "fp8"
+    )
     got, in_fp8 = vllm_weights(tmp_path / "fp8", tmp_path / "store")
     experts = model.get_decoder().layers[0].mlp.experts
     (name,) = (name for name in in_fp8 if "layers.0.mlp.experts" in name)
@@ -164,9 +219,7 @@ def test_vllm_reads_transposed_stacks(tmp_path):
         ("qwen3_5", "128x128"),
     ],
 )
-def test_vllm_refuses_where_the_command_says_so(tmp_path, capsys, monkeypatch, family, block):
-    # Our plugin would let it read merged layers that cut a block.
-    monkeypatch.setattr("fp8blk.hosts._vllm.shards.smaller_blocks", lambda *_: None)
+def test_vllm_refuses_where_the_command_says_so(tmp_path, capsys, family, block):
     make_family(family).save_pretrained(tmp_path / "bf16")
     assert (
         main(["quantize", str(tmp_path / "bf16"), str(tmp_path / "fp8"), "--block-size", *block.split()]) == 0

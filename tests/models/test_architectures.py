@@ -10,9 +10,11 @@ FAMILIES = [
     "deepseek_v4",
     "falcon",
     "gemma3",
+    "gemma4_text",
     "glm4_moe",
     "gpt2",
     "gpt_oss",
+    "hrm_text",
     "jamba",
     "llama",
     "llama4_text",
@@ -30,5 +32,7 @@ FAMILIES = [
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_most_of_the_model_becomes_fp8_alike_in_every_way(model_type, size, tmp_path):
+    if model_type in ("hrm_text", "llama4_text"):
+        pytest.importorskip("compressed_tensors")
     outcome = check(model_type, size, tmp_path)
-    assert outcome.share > 0.5
+    assert outcome.share > 0.5 and outcome.their_refusal is None

@@ -9,6 +9,8 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     FineGrainedFP8Config,
+    LlamaConfig,
+    LlamaForCausalLM,
     LlamaModel,
     Qwen3MoeForSequenceClassification,
 )
@@ -542,6 +544,22 @@ def test_the_model_class(fp8):
 def test_an_unknown_model_type_with_a_known_architecture(fp8, tmp_path):
     write_checkpoint(tmp_path, read_config(fp8) | {"model_type": "rebranded"}, read_tensors(fp8))
     assert_same_bits(logits(fp8blk.from_pretrained(tmp_path)), logits(fp8blk.from_pretrained(fp8)))
+
+
+def test_an_unknown_architecture_loads_into_a_class_of_the_users(tmp_path):
+    class OwnConfig(LlamaConfig):
+        model_type = "own"
+
+    class OwnModel(LlamaForCausalLM):
+        config_class = OwnConfig
+
+    model = fp8blk.convert(make_model("llama"))
+    model.save_pretrained(tmp_path)
+    config = read_config(tmp_path) | {"model_type": "own", "architectures": ["OwnModel"]}
+    write_checkpoint(tmp_path, config, read_tensors(tmp_path))
+    with pytest.raises(ValueError, match='model_type is "own".*model_class'):
+        fp8blk.from_pretrained(tmp_path)
+    assert_same_bits(logits(fp8blk.from_pretrained(tmp_path, OwnModel)), logits(model))
 
 
 def test_one_ranks_share_is_not_saved_as_a_checkpoint(tmp_path):

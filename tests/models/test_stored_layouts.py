@@ -1,5 +1,7 @@
 """FP8 weights that a file holds in other pieces, or another orientation, than the model."""
 
+import itertools
+
 import pytest
 import torch
 import transformers
@@ -61,6 +63,23 @@ def test_llama_4_with_a_matrix_for_each_expert(tmp_path, parts):
         "config_groups": {"0": group(["Linear"], strategy="channel")},
     }
     assert_loads(tmp_path, tensors, config, values)
+
+
+@pytest.mark.parametrize("parts", [("gate_proj", "up_proj"), ("gate_up_proj",)])
+def test_gpt_oss_with_a_matrix_and_a_bias_for_each_expert(tmp_path, parts):
+    """Gate and up are interleaved where they are stored together."""
+    _, tensors = saved(tmp_path, "gpt_oss")
+    values = {}
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        codes, scales, exact = quantized(tensors.pop(name).mT, (1, -1))
+        bias = torch.randn_like(tensors.pop(f"{name}_bias"))
+        values |= {name: exact.mT, f"{name}_bias": bias}
+        layer, _, stack = name.rpartition(".")
+        own = parts if stack == "gate_up_proj" else [stack]
+        for expert, (index, part) in itertools.product(range(len(codes)), enumerate(own)):
+            for key, tensor in (("weight", codes), ("weight_scale", scales), ("bias", bias)):
+                tensors[f"{layer}.{expert}.{part}.{key}"] = tensor[expert, index :: len(own)].clone()
+    assert_loads(tmp_path, tensors, {"quant_method": "fbgemm_fp8"}, values)
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,14 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 import fp8blk
 from fp8blk._command import main
+from support import small_configs
 from support.families import FAMILIES, make_family
 from support.oracle import assert_same_bits
 from support.tiny_models import assert_same_tensors, distance, fp8_layers, logits, read_config, read_tensors
 
 RELEASED = Path(__file__).parent / "written_by_0.1.0"
-# transformers drops the scales of these stacks when it dequantizes, so it is made to refuse them.
-REFUSED = ("qwen3_vl_moe", "gpt_oss")
+# transformers drops the scales of their experts when it dequantizes.
+STACKED = ("qwen3_vl_moe", "gpt_oss", "granitemoe", "gemma4_text")
 
 
 def assert_it_finds_every_scale_on_a_gpu(model_class, folder, monkeypatch):
@@ -33,7 +34,7 @@ def assert_it_finds_every_scale_on_a_gpu(model_class, folder, monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_defaults_give_one_model_that_transformers_reads_or_refuses(tmp_path, monkeypatch, family):
+def test_the_defaults_give_one_model_that_transformers_reads(tmp_path, monkeypatch, family):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # so that transformers dequantizes
     model = make_family(family)
     model.save_pretrained(tmp_path / "bf16")
@@ -46,12 +47,47 @@ def test_the_defaults_give_one_model_that_transformers_reads_or_refuses(tmp_path
 
     if family == "llama4_text":
         pytest.importorskip("compressed_tensors")
-    if family in REFUSED:
-        with pytest.raises((ValueError, ImportError), match="scale_fmt|compressed"):
-            type(model).from_pretrained(tmp_path / "command")
-    else:
-        assert distance(logits(type(model).from_pretrained(tmp_path / "command")), expected) < 0.1
-        assert_it_finds_every_scale_on_a_gpu(type(model), tmp_path / "command", monkeypatch)
+    for folder in ("saved", "command"):
+        assert distance(logits(type(model).from_pretrained(tmp_path / folder)), expected) < 0.1
+    assert_it_finds_every_scale_on_a_gpu(type(model), tmp_path / "command", monkeypatch)
+
+
+def stored_dtypes(folder):
+    return {t.dtype for name, t in read_tensors(folder).items() if t.dim() == 3 and "scale" not in name}
+
+
+@pytest.mark.parametrize("scale_format", ["fp32", "ue8m0"])
+@pytest.mark.parametrize("family", STACKED)
+def test_experts_that_transformers_would_misread_are_quantized_on_load(
+    tmp_path, device, family, scale_format
+):
+    model = fp8blk.convert(make_family(family).to(device), scale_format=scale_format)
+    assert any(isinstance(layer, fp8blk.nn.Experts) for layer in model.modules())
+    model.save_pretrained(tmp_path / "first")
+    fp8blk.from_pretrained(tmp_path / "first", device=device).save_pretrained(tmp_path / "second")
+    assert stored_dtypes(tmp_path / "second") == {torch.bfloat16}
+    again = fp8blk.from_pretrained(tmp_path / "second", device=device)
+    assert fp8_layers(again).keys() == fp8_layers(model).keys()
+    assert_same_tensors(again.dequantize().state_dict(), model.dequantize().state_dict())
+
+
+@pytest.mark.parametrize(
+    "why", ["a block size is named", "nothing else is FP8", "they would be rounded again"]
+)
+def test_such_experts_are_stored_in_fp8_and_refused_by_transformers_if(tmp_path, caplog, why):
+    keywords = {
+        "a block size is named": {"block_size": (128, 128)},
+        "nothing else is FP8": {"skip": "self_attn"},
+    }
+    model = fp8blk.convert(make_family("granitemoe"), **keywords.get(why, {}))
+    for layer in model.model.layers if why not in keywords else ():
+        codes = layer.block_sparse_moe.experts.down_proj
+        codes.copy_(codes.float() * 0.7)
+    model.save_pretrained(tmp_path)
+    assert stored_dtypes(tmp_path) == {torch.float8_e4m3fn} and "own loader refuses" in caplog.text
+    assert_same_bits(logits(fp8blk.from_pretrained(tmp_path)), logits(model))
+    with pytest.raises(ValueError, match="scale_fmt"):
+        type(model).from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +96,7 @@ def test_the_defaults_give_one_model_that_transformers_reads_or_refuses(tmp_path
         ("smollm2", (64, 64), None),
         ("deepseek_v3", (128, 128), "model.layers.0.self_attn.q_a_proj"),
         ("qwen3_5", (128, 128), "model.language_model.layers.0.linear_attn.in_proj_a"),
-        ("gpt_oss", (1, -1), None),
+        ("gpt_oss", (128, 128), "model.layers.0.mlp.experts"),
         ("granitemoe", (128, 128), "model.layers.0.block_sparse_moe.experts"),
     ],
 )
@@ -78,6 +114,12 @@ def test_what_is_left_is_listed_by_the_files_names_and_merged_layers_are_left_wh
     attention = [f"model.layers.1.self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")]
     assert {"model.layers.0.block_sparse_moe.experts", *attention} <= set(listed)
     assert read_tensors(tmp_path)[f"{attention[2]}.weight"].dtype == torch.bfloat16
+
+
+def test_what_is_left_is_also_listed_by_vllms_own_names():
+    config = fp8blk.convert(small_configs.build("granitemoehybrid", "whole")).config.quantization_config
+    assert "model.layers.0.mamba.in_proj" in config["modules_to_not_convert"]
+    assert "model.layers.0.mixer.in_proj" in config["ignored_layers"]
 
 
 def test_a_filter_that_splits_a_merged_layer_is_followed_with_a_warning(tmp_path, caplog):

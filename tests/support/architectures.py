@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import itertools
+import re
 from typing import NamedTuple
 
 import pytest
@@ -58,10 +59,39 @@ def _images(model):
         yield {"pixel_values": torch.randn(shape, generator=generator), **more}
 
 
+def _other_inputs(config):
+    """For the models that do not run on text alone. None takes an input away."""
+    length, across = _TOKENS.shape[1], small_configs.PATCHES_ACROSS
+    match config.model_type:
+        case "idefics":
+            mask = torch.ones(1, length, 1, dtype=torch.int64)
+            return {"pixel_values": torch.randn(1, 1, 3, 56, 56), "image_attention_mask": mask}
+        case "instructblip":
+            return {"pixel_values": torch.randn(1, 3, 56, 56), "qformer_input_ids": _TOKENS}
+        case "instructblipvideo":
+            return {"pixel_values": torch.randn(1, 1, 3, 56, 56), "qformer_input_ids": _TOKENS}
+        case "kosmos-2":
+            mask = (torch.arange(config.latent_query_num + length) < config.latent_query_num)[None].long()
+            ids = torch.randint(20, 36, mask.shape)
+            pixels = torch.randn(1, 3, 56, 56)
+            return {"input_ids": ids, "pixel_values": pixels, "image_embeds_position_mask": mask}
+        case "pix2struct":
+            patches = torch.cat([torch.ones(1, across, 2), torch.randn(1, across, 768)], 2)
+            return {"input_ids": None, "flattened_patches": patches}
+        case "pp_formulanet" | "vision-encoder-decoder":
+            return {"input_ids": None, "pixel_values": torch.randn(1, 3, 64, 64)}
+        case "udop":
+            return {"bbox": torch.rand(1, length, 4)}
+        case "voxtral_realtime":
+            return {"input_features": torch.randn(1, 128, config.audio_length_per_tok * length)}
+    return {}
+
+
 def _logits(model, **image):
     torch.manual_seed(0)
-    decoder = {"decoder_input_ids": _TOKENS} if model.config.is_encoder_decoder else {}
-    logits = model(input_ids=_TOKENS, use_cache=False, **decoder, **image).logits
+    inputs = {"input_ids": _TOKENS, "decoder_input_ids": _TOKENS if model.config.is_encoder_decoder else None}
+    inputs |= _other_inputs(model.config) | image
+    logits = model(use_cache=False, **{key: x for key, x in inputs.items() if x is not None}).logits
     return torch.where(logits < -1e4, 0, logits)  # some models rule tokens out
 
 
@@ -99,9 +129,11 @@ def _error(results, expected):
 
 
 def _quantize(source, destination):
+    """Gives the command's warnings."""
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as errors:
         status = main(["quantize", str(source), str(destination)])
     assert status == 0, errors.getvalue().splitlines()[-1]
+    return errors.getvalue()
 
 
 def _with_noise(model):
@@ -156,7 +188,7 @@ def check(model_type, size, folder):
             fp8blk.from_pretrained(folder / "float")
         return Outcome(refusal=str(refusal.value).replace(str(folder), ""))
     model.save_pretrained(folder / "saved")
-    _quantize(folder / "float", folder / "command")
+    warnings = _quantize(folder / "float", folder / "command")
     share = sum(p.numel() for p in model.parameters() if p.element_size() == 1) / original.num_parameters()
     converted = _results(model, calls)
     error = _error(converted, exact)
@@ -173,10 +205,14 @@ def check(model_type, size, folder):
     their_refusal = None
     for way in ("command", "saved"):
         try:
-            theirs = _results(type(built).from_pretrained(folder / way), calls)
+            with contextlib.redirect_stderr(io.StringIO()):  # compressed-tensors' progress bars
+                theirs = _results(type(built).from_pretrained(folder / way), calls)
         except Exception as refusal:
+            if not re.search("transformers[^,]* refuses", warnings):
+                raise
             their_refusal = _in_short(refusal)
             continue
         difference = _error(theirs, exact)
         assert difference < largest_error, f"transformers misreads {way} by {difference:.2f}"
-    return Outcome(None, share, error, calls != [_logits], their_refusal)
+    ran_images = calls != [_logits] or "pixel_values" in _other_inputs(model.config)
+    return Outcome(None, share, error, ran_images, their_refusal)

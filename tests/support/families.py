@@ -81,6 +81,16 @@ FAMILIES = {
         "mm_tokens_per_image": 4,
         "image_token_index": 95,
     },
+    "gemma4_text": _HEADS
+    | {
+        "enable_moe_block": True,
+        "num_experts": 2,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 192,
+        "global_head_dim": 128,
+        "hidden_size_per_layer_input": 0,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
     "deepseek_v4": _HEADS
     | _EXPERTS
     | {
@@ -103,4 +113,7 @@ def make_family(name):
     auto = AutoModelForImageTextToText if "vision_config" in FAMILIES[name] else AutoModelForCausalLM
     # Older releases of transformers cannot run their own DeepSeek V4 in bf16.
     dtype = torch.float32 if name == "deepseek_v4" else torch.bfloat16
-    return auto.from_config(config, dtype=dtype).eval()
+    model = auto.from_config(config, dtype=dtype).eval()
+    for layer in model.model.layers if name == "gemma4_text" else ():
+        layer.self_attn.q_norm.weight.data /= 8  # its attention has no other scale
+    return model

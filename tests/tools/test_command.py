@@ -55,8 +55,10 @@ def test_quantize_writes_what_convert_makes(tmp_path, kind, per_expert):
     assert_same_bits(logits(fp8blk.from_pretrained(tmp_path / "fp8")), logits(converted))
     if per_expert:
         converted.save_pretrained(tmp_path / "saved")
-        assert_same_tensors(read_tensors(tmp_path / "fp8"), read_tensors(tmp_path / "saved"))
-        assert read_config(tmp_path / "fp8") == read_config(tmp_path / "saved")
+        assert (config := read_config(tmp_path / "fp8")) == read_config(tmp_path / "saved")
+        on_load = config["quantization_config"].get("quantized_on_load", {}).get("weights", ())
+        originals = {name: read_tensors(tmp_path / "bf16")[name] for name in on_load}
+        assert_same_tensors(read_tensors(tmp_path / "fp8"), read_tensors(tmp_path / "saved") | originals)
 
 
 def test_quantize_writes_an_ordinary_folder_and_reports(source, tmp_path, capsys):
@@ -81,7 +83,7 @@ def test_quantize_writes_an_ordinary_folder_and_reports(source, tmp_path, capsys
 def test_quantize_says_first_who_would_refuse_the_folder(source, tmp_path, capsys):
     assert run("quantize", source, tmp_path, "--block-size", "128x128") == 0
     before = capsys.readouterr().err.partition("Quantizing")[0]
-    assert "warning: vLLM refuses it, as it merges model.layers.0." in before
+    assert "warning: with --block-size=128x128, vLLM refuses it, as it merges model.layers.0." in before
 
 
 def test_quantize_copies_or_names_every_other_file(source, tmp_path, capsys):

@@ -74,8 +74,11 @@ def run(options: argparse.Namespace) -> int:
         scale_format=options.scale_format,
     )
     print(describe(job.source.skeleton, job.choice), flush=True)
-    for doubt in job.doubts:
-        print(f"fp8blk quantize: warning: {doubt}", file=sys.stderr)
+    flags = [f"--block-size={'x'.join(map(str, options.block_size))}"] if options.block_size else []
+    flags += [f"--scale-format={options.scale_format}"] if options.scale_format else []
+    cause = f"with {' '.join(flags)}, " if flags else ""
+    for warning in (*(cause + doubt for doubt in job.plan.doubts), *job.side_files.left_out):
+        print(f"fp8blk quantize: warning: {warning}", file=sys.stderr)
 
     report = job.run(destination, options.max_shard_size, torch.device(options.device))
     tensors = f"{len(job.plan.entries)} of {len(job.plan.layout.shapes)} tensors"

@@ -201,6 +201,7 @@ def convert(
             layer = _take_over(model, module, form)
         else:
             layer = _quantize(module, form, choice.block_size, scale_format or "fp32")
+            layer.is_quantized_on_load = names[0] in choice.on_load
         model = swapping.swap(model, names, layer)  # type: ignore[assignment]
     if choice.names:
         finish(model)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn._layer import QuantizedLayer
-from . import forms, swapping
+from . import forms, layer_choice, swapping
 
 
 def _form_for(model: Any, name: str, layer: QuantizedLayer, skeletons: list[nn.Module]) -> forms.Form | None:
@@ -50,5 +50,6 @@ def dequantize(model: Any, dtype: torch.dtype | None) -> Any:
             model, names, unquantized(layer, form, dtype if dtype and is_cast else layer.compute_dtype)
         )
     for module in model.modules():
-        vars(getattr(module, "config", module)).pop("_is_quantized", None)
+        if layer_choice.is_transformers_model(module):
+            vars(module.config).pop("_is_quantized", None)
     return model.to(dtype) if is_cast else model

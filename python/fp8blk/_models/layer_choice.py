@@ -30,6 +30,8 @@ class Choice(NamedTuple):
     names: list[str]
     block_size: tuple[int, int]
     left: dict[str, str]
+    on_load: frozenset[str] = frozenset()
+    """Those of the names that a checkpoint holds unquantized, and that are quantized as it is read."""
 
 
 def is_transformers_model(model: nn.Module) -> bool:
@@ -186,9 +188,9 @@ def choose(
     left = {name: reasons[id(modules[name])] for name in candidates if id(modules[name]) in reasons}
     names = [name for name in candidates if name not in left]
     block = None if block_size is None else (block_size[0], block_size[1])
-    if is_portable and is_transformers_model(model) and names:
-        from .checkpoints.portability import fit
+    if not (is_portable and is_transformers_model(model) and names):
+        return Choice(names, block or DEFAULT_BLOCK_SIZE, left)
+    from .checkpoints.portability import fit
 
-        block, unfit = fit(model, names, block, keeps_names=filter is not None)
-        names, left = [name for name in names if name not in unfit], left | unfit
-    return Choice(names, block or DEFAULT_BLOCK_SIZE, left)
+    block, unfit, on_load = fit(model, names, block, keeps_names=filter is not None)
+    return Choice([name for name in names if name not in unfit], block, left | unfit, on_load)

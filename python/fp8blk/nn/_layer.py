@@ -94,6 +94,8 @@ class QuantizedLayer(nn.Module):
     """Describes the module that this layer stands for, if there was one."""
     compute_dtype = torch.bfloat16
     """The dtype that an unquantized weight would have by now. peft makes its adapters in it."""
+    is_quantized_on_load = False
+    """Whether checkpoints are to hold its values, as other programs could not read its codes."""
 
     _is_shard = False
     """Whether `fp8blk.parallel` has left this layer with one rank's share."""

@@ -21,23 +21,28 @@ def _named_class(architectures: Any) -> Any:
     return named if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel) else None
 
 
-def make_config(path: Path, content: dict[str, Any], **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+def make_config(
+    path: Path, content: dict[str, Any], model_class: Any = None, **kwargs: Any
+) -> tuple[Any, dict[str, Any]]:
     """transformers' config for the content of the file at `path`, and the keywords that are not for it."""
     model_type = content.get("model_type")
-    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+    config_class = getattr(model_class, "config_class", None)
+    if not model_type or getattr(config_class, "model_type", None) != model_type:
+        config_class = None
+    if not config_class and not (isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING):
         # A model may have a type of its own and another's architecture, which is what servers go by.
         if (named := _named_class(content.get("architectures"))) is None:
             raise ValueError(
                 f"{path}: model_type is {json.dumps(model_type)}, which transformers "
-                f"{transformers.__version__} does not know; upgrade it, as fp8blk runs no code from a "
-                "checkpoint"
+                f"{transformers.__version__} does not know; upgrade it, or pass fp8blk.from_pretrained a "
+                "model_class of that type, as fp8blk runs no code from a checkpoint"
             )
         content = {key: value for key, value in content.items() if key != "auto_map"}
         content["model_type"] = named.config_class.model_type
     with tempfile.TemporaryDirectory() as folder:  # AutoConfig reads only files
         Path(folder, CONFIG).write_text(json.dumps(content))
         try:
-            return transformers.AutoConfig.from_pretrained(
+            return (config_class or transformers.AutoConfig).from_pretrained(
                 folder, trust_remote_code=False, return_unused_kwargs=True, **kwargs
             )
         except Exception as error:  # each model validates in its own way

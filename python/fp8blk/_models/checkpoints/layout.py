@@ -121,11 +121,13 @@ class Layout:
 
     def _stack_of(self, name: str) -> str | None:
         """Quantizers and servers hold experts apart, also where transformers knows only their stacks."""
-        if match := EXPERT_MATRIX.fullmatch(name):
+        if match := EXPERT_MATRIX.fullmatch(re.sub(r"\.bias$", ".weight", name)):
             for key, parts in _PARTS.items():
                 stack = self._renamed(f"{match['layer']}.{key}", [])[0]
-                if match["part"] in parts and stack in self.parameters.matrices:
-                    return stack
+                target = f"{stack}_bias" if name.endswith(".bias") else stack
+                is_known = stack in self.parameters.matrices and target in self.parameters.tensors
+                if match["part"] in parts and is_known:
+                    return target
         return None
 
     def convert(self, route: Route, read: Callable[[str], Tensor], model: Any = None) -> dict[str, Tensor]:
@@ -140,8 +142,12 @@ class Layout:
             return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
         if not route.is_apart:
             return {first: read(route.names[0])}
-        parts = sorted(route.sources, key=_PARTS[first.rpartition(".")[2]].index)
+        key = first.rpartition(".")[2].removesuffix("_bias")
+        parts = sorted(route.sources, key=_PARTS[key].index)
         stacks = [torch.stack([read(name) for name in route.sources[part]]) for part in parts]
+        if parts == [key]:  # Gate and up that are stored together are in the module's own order.
+            matrix = self.parameters.matrices.get(first)
+            return {first: stacks[0].mT if matrix and matrix.is_transposed else stacks[0]}
         return {first: self.parameters.as_held(first, torch.cat(stacks, dim=1))}
 
     def bundle(self, route: Route) -> Bundle | None:
@@ -206,6 +212,17 @@ class Layout:
         sequence = places[starts[:-1]].argsort().tolist()
         order = torch.cat([places[starts[index] : starts[index + 1]] for index in sequence]).argsort()
         return is_transposed, sequence, None if torch.equal(order, in_turn) else order
+
+    @property
+    def splitters(self) -> list[Any]:
+        """The conversions that cut one stored matrix into the weights of several linear layers."""
+        return [
+            converter
+            for converter in self._converters
+            if len(converter.target_patterns) > 1
+            and all(pattern.rstrip("$").endswith(".weight") for pattern in converter.source_patterns)
+            and not _stacks_experts(converter)
+        ]
 
     def scales_follow(self, route: Route) -> bool:
         """Whether transformers, when it dequantizes a checkpoint, finds the scales of these weights."""

@@ -127,16 +127,17 @@ def load(
     if (folder / "adapter_config.json").is_file():
         _logger.warning("%s holds an adapter, which is not applied; model.load_adapter applies it", folder)
 
-    choice, quantizer = None, None
+    choice = None
     if source.spellings:
         if filter or skip:
             raise ValueError(f"{folder} is quantized already, {_STAYS}")
-        chosen = source.quantized_layers()
+        on_load, recipe = frozenset(source.layers_on_load()), source.quantization.on_load
+        chosen = [*source.quantized_layers(), *on_load]
     else:
         choice, chosen, recipe = source.choose(filter, skip, block_size, scale_format)
-        quantizer = Quantizer(source, recipe, target or torch.device("cpu"))
+        on_load = choice.on_load
     dtype = _model_dtype(source, dtype or torch_dtype)
-    state = StateReader(source, chosen, quantizer, dtype)
+    state = StateReader(source, chosen, Quantizer(source, recipe, target or torch.device("cpu")), dtype)
     if source.spellings:
         _check_recipe_stays(folder, state.layers.values(), block_size, scale_format)
     if state.widened:
@@ -150,7 +151,7 @@ def load(
     tensors, layers = state.tensors, state.layers
     dtypes: dict[str, torch.dtype] = {}
     for name, layer in layers.items():
-        layer.compute_dtype = dtype
+        layer.compute_dtype, layer.is_quantized_on_load = dtype, name in on_load
         own = dict(layer.named_parameters(name, recurse=False))
         tensors |= own
         dtypes |= {key: parameter.dtype for key, parameter in own.items()}

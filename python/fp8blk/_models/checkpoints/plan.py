@@ -7,7 +7,7 @@ other recipe, so those are written as compressed-tensors.
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,11 +17,12 @@ from torch import Tensor
 from ... import _scales
 from ...nn._layer import bits
 from . import readers
-from .layout import Layout, Shapes, is_llama_4
+from .layout import Layout, Route, Shapes, is_llama_4
 from .left_alone import left_alone
 from .parameters import layer_of
 from .readers import Entry
-from .recipes import PER_CHANNEL, PER_TENSOR, Recipe
+from .recipes import ON_LOAD, PER_CHANNEL, PER_TENSOR, Recipe
+from .vllm_names import vllm_names
 from .weights import Weight
 
 _FLOAT8 = {"type": "float", "num_bits": 8, "symmetric": True}
@@ -87,10 +88,12 @@ class Plan:
     """
     Args:
         recipes: of the FP8 layers, by name.
+        on_load: those of them that are better stored unquantized.
         carried, others: the quantized weights and the other tensors of parts that the model does not build.
         cache: the config's keys for the KV cache.
 
     Attributes:
+        on_load: the layers that are stored so.
         entries: the quantized weights by their stored names.
         config: the `quantization_config`.
         doubts: which reader refuses the checkpoint or needs more, and why.
@@ -101,6 +104,7 @@ class Plan:
         layout: Layout,
         recipes: Mapping[str, Recipe],
         cache: Mapping[str, Any],
+        on_load: Collection[str],
         carried: Iterable[Entry] = (),
         others: Shapes | None = None,
     ) -> None:
@@ -109,6 +113,11 @@ class Plan:
             n: replace(r, scale_format="fp32" if r.scale_format == "fp32" else "ue8m0")
             for n, r in recipes.items()
         }
+        later = {name: recipe for name, recipe in recipes.items() if name in on_load}
+        if len(set(later.values())) > 1 or len(later) == len(recipes):  # an FP8 config needs some FP8 weight
+            later = {}
+        self.on_load = later.keys()
+        recipes = {name: recipe for name, recipe in recipes.items() if name not in later}
         # Weights of one recipe keep one, also where a file's blocks must be lower for some.
         alike: dict[Recipe, list[Entry]] = {}
         for entry in (*_entries(layout, recipes), *carried):
@@ -135,17 +144,38 @@ class Plan:
         self.is_compressed, misreading = self._choose_form()
         others = others or {}
         linears, experts = left_alone(layout, self.entries, others)
+        aliases = vllm_names(layout.parameters.config, linears)
         if self.is_compressed:
-            self.config = self._compressed(linears + _with_experts(experts), bool(misreading))
+            self.config = self._compressed(linears + aliases + _with_experts(experts), bool(misreading))
             self.config |= _compressed_cache(cache, [*others, *layout.strays])
         else:
             self.config = self._fp8(linears + experts, bool(misreading)) | dict(cache)
+            if aliases:  # Servers prefer this key, and transformers the other.
+                self.config["ignored_layers"] = linears + aliases + experts
         self.doubts = [f"vLLM refuses it, as {why}" for why in readers.vllm_refusals(layout, self.entries)]
-        self.doubts = self.doubts or list(readers.vllm_doubts(self.entries))
+        self.doubts = self.doubts or list(readers.vllm_doubts(layout, self.entries))
         if misreading:
             self.doubts.append(f"transformers' own loader refuses it, as {misreading}")
         else:
-            self.doubts += readers.transformers_doubts(self.entries, self.is_compressed)
+            self.doubts += readers.transformers_doubts(layout, self.entries, self.is_compressed)
+        if later:
+            self._state_on_load(next(iter(later.values())))
+
+    def _state_on_load(self, recipe: Recipe) -> None:
+        names = [n for route in self.layout.routes if self._is_on_load(route) for n in route.names]
+        self.config[ON_LOAD] = {
+            "weights": names,
+            "block_size": list(recipe.block_size or ()),
+            "scale_fmt": recipe.scale_format,
+        }
+        self.doubts.append(
+            f"it holds the experts, such as {names[0]}, unquantized, as transformers would drop their "
+            "scales. Only fp8blk.from_pretrained runs them in FP8. Name a block size to store them in FP8, "
+            "in a smaller folder that transformers refuses"
+        )
+
+    def _is_on_load(self, route: Route) -> bool:
+        return route.layers[0] in self.on_load and route.targets[0] in self.layout.parameters.matrices
 
     def _choose_form(self) -> tuple[bool, str | None]:
         """Whether it is compressed-tensors, and why transformers must be kept from reading it."""

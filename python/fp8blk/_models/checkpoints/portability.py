@@ -7,6 +7,7 @@ from ...nn._layer import QuantizedLayer
 from .layout import Layout, Route, WrittenLayout, is_llama_4
 from .merged import merged_layers
 from .parameters import Parameters
+from .readers import vllm_cuts_blocks
 from .recipes import PER_CHANNEL
 
 _SQUARE_BLOCKS = ((128, 128), (64, 64), (32, 32))
@@ -39,17 +40,21 @@ def _with_their_groups(groups: list[list[str]], taken: set[str], reasons: Reason
     return reasons
 
 
+def _is_unread_stack(layout: Layout, route: Route) -> bool:
+    """Whether it is experts whose scales transformers would drop, in any recipe."""
+    is_stack = len(layout.parameters.matrices[route.targets[0]].shape) == 3
+    return is_stack and not layout.scales_follow(route) and not is_llama_4(layout.parameters.model)
+
+
 def _misfit(layout: Layout, route: Route, block_size: tuple[int, int]) -> str | None:
     """Why transformers or vLLM would not read these weights in this recipe."""
     bundle = layout.bundle(route)
     assert bundle is not None
     bn, bk = block_size
-    own, stored = (name.rpartition(".")[2] for name in (route.targets[0], route.names[0]))
-    # Stacks under their own names are most of a model, and servers read them. They are taken all the same.
-    is_known_stack = len(bundle.held[0].shape) == 3 and (own == stored or route.is_apart)
-    if not is_known_stack and not layout.scales_follow(route):
+    if len(bundle.held[0].shape) == 2 and not layout.scales_follow(route):
         return "transformers would not find its scales; name a block size to quantize it all the same"
-    if bk != -1 and any(matrix.half_rows % bn or matrix.shape[-1] % bk for matrix in bundle.held):
+    is_cut = not route.is_apart and vllm_cuts_blocks(layout, bundle.stored[0], bn)
+    if is_cut or (bk != -1 and any(m.half_rows % bn or m.shape[-1] % bk for m in bundle.held)):
         return f"it is not whole blocks of {bn} x {bk}; name a block size to quantize it all the same"
     if not bundle.keeps_blocks(bn):
         return "checkpoints hold its rows in another order; name a block size to quantize it all the same"
@@ -58,8 +63,8 @@ def _misfit(layout: Layout, route: Route, block_size: tuple[int, int]) -> str | 
 
 def fit(
     model: Any, names: Sequence[str], block_size: tuple[int, int] | None, *, keeps_names: bool
-) -> tuple[tuple[int, int], Reasons]:
-    """The block size, and the reason to leave each of the named layers that is better left.
+) -> tuple[tuple[int, int], Reasons, frozenset[str]]:
+    """The block size, the reason for each named layer that is better left, and those to quantize on load.
 
     With a `block_size`, only those are left that are merged with a layer that is left. With `keeps_names`
     none is, and saving says who would refuse the checkpoint.
@@ -70,7 +75,7 @@ def fit(
     try:
         layout = WrittenLayout(parameters, None, [*layers, *done])
     except ValueError:  # No checkpoint holds this model, which saving it will say.
-        return block_size or _SQUARE_BLOCKS[0], {}
+        return block_size or _SQUARE_BLOCKS[0], {}, frozenset()
     groups, taken = [] if keeps_names else _groups(layout), {*names, *done}
     routes = {
         layout.route_to[m.name]
@@ -90,7 +95,12 @@ def fit(
         return {name: reasons[name] for name in names if name in reasons}
 
     if block_size is not None:
-        return block_size, {} if keeps_names else with_groups(unwritable)
+        return block_size, {} if keeps_names else with_groups(unwritable), frozenset()
+
+    # Experts are most of a model, so they are not left for the sake of its checkpoint.
+    on_load = frozenset(n for route in routes if _is_unread_stack(layout, route) for n in route.layers)
+    routes = {route for route in routes if on_load.isdisjoint(route.layers)}
+    layers = [layer for layer in layers if layer not in on_load]
 
     def left_by(block: tuple[int, int]) -> Reasons:
         misfits = ((route, _misfit(layout, route, block)) for route in routes if layout.bundle(route))
@@ -112,7 +122,9 @@ def fit(
     sizes = {block: size(left) for block, left in options.items()}
     in_blocks = sizes[_SQUARE_BLOCKS[-1]]
     best = next(block for block in _SQUARE_BLOCKS if sizes[block] >= _NEARLY_ALL * in_blocks)
-    if in_blocks < _MOST * sizes[PER_CHANNEL] or is_llama_4(model):
+    used = {route.converter for route in routes if route.layers[0] not in options[PER_CHANNEL]}
+    needs_compressed = is_llama_4(model) or (layout.splitters and used.issuperset(layout.splitters))
+    if in_blocks < _MOST * sizes[PER_CHANNEL] or needs_compressed:
         best = PER_CHANNEL
     best = next((block for block in options if block in in_use), best)
-    return best, {} if keeps_names else options[best]
+    return best, {} if keeps_names else options[best], on_load

@@ -96,7 +96,7 @@ def make_savable(model: Any, origin: Origin | None = None) -> None:
     model.hf_quantizer.origin = origin
     model.is_quantized = False  # which would forbid casts such as .half(), and our layers survive them
     try:
-        writer = Writer(model, origin)
+        writer = Writer(model, origin, reads_weights=False)
         model.config.quantization_config = _config_of_a_part(writer) if may_be_a_part else writer.config
     except ValueError:  # The model runs all the same, and saving it raises this again.
         vars(model.config).pop("quantization_config", None)

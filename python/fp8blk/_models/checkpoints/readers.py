@@ -8,6 +8,7 @@ from torch import nn
 from ... import _scales
 from .layout import Layout, Route, is_llama_4
 from .merged import merged_layers
+from .parameters import layer_of
 from .recipes import MXFP8, PER_CHANNEL, PER_TENSOR, Recipe
 from .weights import Matrix
 
@@ -119,9 +120,17 @@ def transformers_misreads_compressed(layout: Layout, entries: Entries) -> str | 
     return None
 
 
-def transformers_doubts(entries: Entries, is_compressed: bool) -> Iterator[str]:
+def transformers_doubts(layout: Layout, entries: Entries, is_compressed: bool) -> Iterator[str]:
     """What it needs for a checkpoint that it does not misread."""
-    if is_compressed:
+    in_use = {route.converter for route in _by_route(entries)} if is_compressed else set()
+    if splitter := next((converter for converter in layout.splitters if converter not in in_use), None):
+        yield (
+            "transformers 5.27 refuses it, as it reads this architecture only if a weight that matches "
+            f"{splitter.source_patterns[0]} has scales per channel"
+        )
+    elif any(route.is_apart and len(route.targets) > 1 for route in layout.routes):
+        yield "transformers refuses it whenever it dequantizes, as the files join several layers' experts"
+    elif is_compressed:
         yield "transformers needs the package compressed-tensors to read it"
     elif ragged := next(
         (e for e in entries.values() if e.route and any(n > 1 for _, n in e.cut_sides())), None
@@ -134,6 +143,22 @@ def vllm_permutes_rows(layout: Layout, name: str) -> bool:
     return is_llama_4(layout.parameters.model) and name.endswith(
         ("q_proj.weight", "k_proj.weight", "v_proj.weight")
     )
+
+
+def vllm_cuts_blocks(layout: Layout, matrix: Matrix, bn: int) -> bool:
+    """Whether a file fuses several projections in this matrix, and vLLM may part them within a block."""
+    config, (rows, width) = layout.parameters.config.get_text_config(), matrix.shape[-2:]
+    key = layer_of(matrix.name).rpartition(".")[2]
+    if bn == -1 or len(matrix.shape) > 2 or matrix.is_transposed:
+        return False
+    if key == "gate_up_proj":
+        return rows // 2 % bn > 0
+    if key == "query_key_value" and config.model_type in ("bloom", "falcon"):  # stored head by head
+        return bool(width // config.num_attention_heads % bn)
+    if key in ("qkv_proj", "c_attn") and rows != 3 * width and hasattr(config, "num_attention_heads"):
+        queries = config.num_attention_heads * (getattr(config, "head_dim", None) or 0) or width
+        return bool(queries % bn or (rows - queries) // 2 % bn)
+    return False
 
 
 def _merged(layout: Layout, entries: Entries) -> Iterator[tuple[list[str], list[Entry | None]]]:
@@ -175,8 +200,12 @@ def _vllm_refusal(entry: Entry) -> str | None:
     return None
 
 
-def vllm_doubts(entries: Entries) -> Iterator[str]:
-    """What it needs for a checkpoint that its loader takes."""
+def vllm_doubts(layout: Layout, entries: Entries) -> Iterator[str]:
+    """What it needs for a checkpoint that its loader takes, at least for some architectures."""
+    for entry in entries.values():
+        if not entry.is_expert and vllm_cuts_blocks(layout, entry.matrix, entry.block_size[0]):
+            yield f"vLLM may refuse it, as the projections in {entry.matrix.name} are not whole blocks"
+            break
     for bn, bk in {entry.block_size for entry in entries.values() if not entry.is_expert}:
         if bn == bk and bn not in (-1, 128):
             yield (

@@ -13,12 +13,15 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 PLAIN_STATE_DICT = "only_for_fp8blk"
 """An `activation_scheme` that no other program reads."""
 
+ON_LOAD = "quantized_on_load"
+"""Our key for the weights that the files hold unquantized for other programs' sake. They pass over it."""
+
 PER_TENSOR, PER_CHANNEL, MXFP8 = (-1, -1), (1, -1), (1, 32)
 
 _CONFIG_KEYS = ("quantization_config", "compression_config")
 _SKIP_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "exclude")
 _CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
-_FOR_ANY_METHOD = "version producer dequantize packed_modules_mapping modules_to_convert"
+_FOR_ANY_METHOD = "version producer provider dequantize packed_modules_mapping modules_to_convert"
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Quantization:
     """The keys that tell a server how to quantize the KV cache."""
     content: dict[str, Any] = field(default_factory=dict)
     """The config as it was written."""
+    on_load: Recipe = Recipe((128, 128), "fp32", False)
+    """Its targets are stored names."""
 
 
 def _scale_format(config: Section, key: str) -> str | None:
@@ -48,7 +53,7 @@ def _scale_format(config: Section, key: str) -> str | None:
 
 
 def _fp8(config: Section) -> list[Recipe]:
-    """DeepSeek's form, which transformers, Qwen, Mistral and AutoFP8 write too."""
+    """DeepSeek's form, which transformers, Qwen, Mistral, AutoFP8 and Quark write too."""
     config.word("fmt", "e4m3", "e4m3fn", "float8_e4m3fn")
     config.word("qformat_weight", "fp8_e4m3")
     for key in ("expert_dtype", "store_dtype"):
@@ -61,7 +66,7 @@ def _fp8(config: Section) -> list[Recipe]:
         {"static": True, "dynamic": False}.get(scheme or ""),
     )
     config.close(
-        f"{_FOR_ANY_METHOD} weight_per_tensor act_per_tensor qscheme_act is_checkpoint_fp8_serialized"
+        f"{_FOR_ANY_METHOD} weight_per_tensor act_per_tensor qscheme_act is_checkpoint_fp8_serialized export"
     )
     return [recipe]
 
@@ -105,7 +110,9 @@ def _auto_round(config: Section) -> list[Recipe]:
         f"{_FOR_ANY_METHOD} packing_format autoround_version backend vllm_backend block_name_to_quantize "
         "extra_config activation_scheme act_bits act_data_type act_group_size act_sym act_dynamic iters "
         "nsamples seqlen batch_size lr minmax_lr gradient_accumulate_steps low_gpu_mem_usage scale_dtype "
-        "enable_quanted_input enable_minmax_tuning"
+        "enable_quanted_input enable_minmax_tuning enable_norm_bias_tuning amp model_free regex_config "
+        "quant_block_list to_quant_block_names supported_types static_kv_dtype static_kv_granularity "
+        "static_attention_dtype static_attention_granularity"
     )
     return [Recipe(block)]
 
@@ -173,7 +180,7 @@ def _compressed_tensors(config: Section) -> list[Recipe]:
     _check_transforms(config)
     config.close(
         f"{_FOR_ANY_METHOD} quantization_status global_compression_ratio run_compressed "
-        "use_optimized_inference"
+        "use_optimized_inference attention_input_activations"
     )
     return recipes
 
@@ -224,7 +231,8 @@ def _quark_layer(layer: Section, *targets: str) -> list[Recipe]:
     for tensors in (weight, inputs):
         tensors.close(
             "qscheme ch_axis group_size block_size is_dynamic symmetric round_method scale_type scale_format "
-            "scale_calculation_mode observer_cls mx_element_dtype qat_impl max_input_numel"
+            "scale_calculation_mode observer_cls mx_element_dtype qat_impl max_input_numel zero_point_type "
+            "enable_buffer_reuse"
         )
     layer.close("output_tensors target_device")
     return [Recipe(block_size, None, None if is_dynamic is None else not is_dynamic, targets)] * bool(weight)
@@ -263,6 +271,13 @@ _METHODS: dict[str, Callable[[Section], list[Recipe]]] = {
 }
 
 
+def _on_load(config: Section) -> Recipe:
+    block_size, scale_format = config.block("block_size"), _scale_format(config, "scale_fmt")
+    recipe = Recipe(block_size or (128, 128), scale_format or "fp32", False, config.names("weights"))
+    config.close()
+    return recipe
+
+
 def _parse(path: Path, name: str, content: Any) -> Quantization:
     config = Section(path, name, content)
     if wrapped := config.get("quantization_config"):  # as early releases of compressed-tensors wrote it
@@ -279,11 +294,14 @@ def _parse(path: Path, name: str, content: Any) -> Quantization:
             if "config_groups" in config
             else "fp8"
         )
+    elif method == "fp8" and "autoround_version" in config:
+        method = "auto_round"
     skip = inner.names(*_SKIP_KEYS)
     cache = {key: value for key in _CACHE_KEYS if (value := inner.get(key))}
     if method == "quark" and config.section("export").get("kv_cache_group"):
         cache["kv_cache_quant_algo"] = "FP8"
-    return Quantization(tuple(_METHODS[method](config)) or (Recipe(),), skip, cache, content)
+    on_load = _on_load(config.section(ON_LOAD))
+    return Quantization(tuple(_METHODS[method](config)) or (Recipe(),), skip, cache, content, on_load)
 
 
 def pop_quantization(config: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ... import _formats
+from ..._ops.weights import dequantize_weight
 from ...nn._layer import CODES, QuantizedLayer
 from .layout import Route, WrittenLayout
 from .origin import Origin
@@ -28,14 +31,37 @@ def _holds_mxfp4(layer: Any) -> bool:
     return _formats.format_of(layer._parameters[layer._WEIGHTS[0]]) is _formats.MXFP4
 
 
+def _experts(layer: QuantizedLayer, name: str) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each expert's codes, scales and values. Those have the dtype that they were quantized from."""
+    assert layer.form is not None
+    dtype = layer.form.shell.get_parameter(name).dtype
+    for codes, scales in zip(*(stack.split(1) for stack in layer._stored(name)), strict=True):
+        yield codes, scales, dequantize_weight(codes, scales, layer._block, dtype=dtype)
+
+
+def _comes_back(layer: QuantizedLayer) -> bool:
+    """Whether quantizing its values gives the same layer. Merging an adapter can end that."""
+    exactly = partial(dequantize_weight, block_size=layer._block, dtype=torch.float32)
+    if layer._device.type == "meta" or any(getattr(layer, name) is not None for name in layer._INPUT_SCALES):
+        return False
+    return all(
+        torch.equal(exactly(codes, scales), exactly(*layer._quantize_to_fp8(name, values)))
+        for name in layer._WEIGHTS
+        for codes, scales, values in _experts(layer, name)
+    )
+
+
 class Writer:
     """It raises a `ValueError` for a model that no checkpoint can hold.
+
+    Args:
+        reads_weights: False gives a likely config quickly.
 
     Attributes:
         config: the `quantization_config`.
     """
 
-    def __init__(self, model: Any, origin: Origin) -> None:
+    def __init__(self, model: Any, origin: Origin, *, reads_weights: bool = True) -> None:
         self.model, self.origin = model, origin
         modules = model.named_modules(remove_duplicate=False)
         self.layers = {name: module for name, module in modules if isinstance(module, QuantizedLayer)}
@@ -62,10 +88,16 @@ class Writer:
             self.layout,
             {name: _recipe(layer) for name, layer in self.layers.items()},
             origin.cache,
+            {
+                name
+                for name, layer in self.layers.items()
+                if layer.is_quantized_on_load and (not reads_weights or _comes_back(layer))
+            },
             (entry for entry, _ in origin.weights),
             {name: tuple(tensor.shape) for name, tensor in origin.tensors.items()},
         )
         self.config = self.plan.config
+        self.routes = [route for route in self.routes if route.layers[0] not in self.plan.on_load]
 
     def _published_config(self) -> dict[str, Any]:
         published = self.origin.published
@@ -87,6 +119,9 @@ class Writer:
                 state |= {prefix + key: bias for key, bias in module.exported()[1].items()}
             else:
                 module._save_to_state_dict(state, prefix, keep_vars=False)
+            for key in module._WEIGHTS if self.plan and name in self.plan.on_load else ():
+                stack = torch.cat([values.cpu() for *_, values in _experts(module, key)])
+                state[prefix + key] = module.form.as_held(key, stack).contiguous()
         for name, tensor in state.items():
             if isinstance(tensor, Tensor) and tensor.is_meta:
                 raise ValueError(

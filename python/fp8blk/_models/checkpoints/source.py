@@ -26,7 +26,9 @@ class Source:
 
     def __init__(self, folder: Path, model_class: Any = None, **config_keywords: Any) -> None:
         self.content, self.quantization = read_config(folder)
-        config, self.unused = architecture.make_config(folder / CONFIG, self.content, **config_keywords)
+        config, self.unused = architecture.make_config(
+            folder / CONFIG, self.content, model_class, **config_keywords
+        )
         self.tensors = Tensors(folder, getattr(type(config), "extra_files", ()))
         self.skeleton = architecture.make_skeleton(folder / CONFIG, config, model_class)
         self.config = architecture.config_for(self.skeleton, config)
@@ -132,6 +134,15 @@ class Source:
             layer
             for layer in self.parameters.layers
             if layer not in tied and (routes := self.routes_of(layer)) and all(map(self.is_quantized, routes))
+        ]
+
+    def layers_on_load(self) -> list[str]:
+        """Those that are stored unquantized, and that the config says to quantize."""
+        names = set(self.quantization.on_load.targets) - self.spellings.keys()
+        return [
+            layer
+            for layer in self.parameters.layers
+            if names and (routes := self.routes_of(layer)) and all(names.issuperset(r.names) for r in routes)
         ]
 
     def choose(

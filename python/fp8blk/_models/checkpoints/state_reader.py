@@ -37,9 +37,7 @@ class StateReader:
         unused: the input scales that the config says not to use.
     """
 
-    def __init__(
-        self, source: Source, layers: list[str], quantizer: Quantizer | None, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, source: Source, layers: list[str], quantizer: Quantizer, dtype: torch.dtype) -> None:
         self.source, self.layout, self.parameters = source, source.layout, source.parameters
         self.reader = WeightReader(source.tensors, source.quantization, source.spellings)
         self.quantizer, self.dtype = quantizer, dtype
@@ -120,7 +118,7 @@ class StateReader:
         return self._converted(route, {name: read(name) for name in route.names})
 
     def _held(self, route: Route) -> list[tuple[Weight, Recipe]]:
-        if self.quantizer:
+        if not self.source.is_quantized(route):
             recipe = Recipe(self.quantizer.block_size, self.quantizer.scale_format)
             return [(weight, recipe) for weight in self.quantizer.held(route)]
         if not self._has_joint_scales(route):

@@ -85,10 +85,14 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def _written_layout(source: Source, layers: list[str]) -> Layout:
-    """The source's own, but with stacked experts apart where transformers reads them so when quantized."""
+    """The source's own, but with stacked experts apart or transposed where the readers want them so."""
     usual, shapes = WrittenLayout(source.parameters, source.layout.used, layers), dict(source.layout.shapes)
-    for route in (route for layer in layers for route in source.routes_of(layer)):
-        if (other := usual.route_to[route.targets[0]]).is_apart and not route.is_apart:
+    for route in (route for layer in source.parameters.layers for route in source.routes_of(layer)):
+        if (other := usual.route_to.get(route.targets[0])) is None:
+            continue
+        is_cut = other.is_apart and not route.is_apart and route.layers[0] in layers
+        is_turned = other.names == route.names and (b := usual.bundle(other)) and b.stored[0].is_transposed
+        if is_cut or is_turned:
             for name in route.names:
                 shapes.pop(name, None)
             shapes |= {name: usual.shapes[name] for name in other.names}
@@ -100,7 +104,7 @@ class Job:
 
     Attributes:
         choice: the layers and the block size.
-        doubts: what the user should know before the work starts.
+        plan, side_files: each has something to tell the user before the work starts.
     """
 
     def __init__(
@@ -111,9 +115,9 @@ class Job:
             raise source.error(name, "is FP8 already; load this checkpoint with fp8blk.from_pretrained")
         self.choice, layers, self.recipe = source.choose(None, skip, block_size, scale_format)
         layout = _written_layout(source, layers)
-        self.plan = Plan(layout, dict.fromkeys(layers, self.recipe), source.quantization.cache)
+        recipes = dict.fromkeys(layers, self.recipe)
+        self.plan = Plan(layout, recipes, source.quantization.cache, self.choice.on_load)
         self.side_files = SideFiles(folder, set(source.tensors.paths.values()))
-        self.doubts = [*self.plan.doubts, *self.side_files.left_out]
 
     def _tensors(self, quantizer: Quantizer) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """Each written matrix or tensor: its name, and what is stored for it."""
@@ -121,7 +125,9 @@ class Job:
         for route in layout.routes:
             written = self.plan.layout.route_to[route.targets[0]]
             if written.names[0] not in self.plan.entries:
-                yield from ((name, {name: read(name)}) for name in route.names)
+                for name in route.names:
+                    is_turned = self.plan.layout.shapes[name] != layout.shapes[name]
+                    yield name, {name: read(name).mT.contiguous() if is_turned else read(name)}
                 continue
             bundle = self.plan.layout.bundle(written)
             assert bundle is not None

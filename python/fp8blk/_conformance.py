@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from . import _library, _scales
+from ._backends.choice import LIBRARY_BACKENDS
+from ._backends.gpu import architecture
 from ._config import config
 
 _N, _K, _EXPERTS = 192, 384, 3
@@ -28,10 +30,14 @@ class Case:
     detail: str
     arguments: Callable[["_Operands"], dict[str, Any]]
     tolerance: float = _ROUNDED
+    pair: int = 0
+    """Which codes and scales to compare, if the op gives several."""
+    needs_hopper: bool = False
+    """Whether other GPUs have no native kernel for it."""
 
     @property
     def name(self) -> str:
-        return f"{self.op} {self.detail}".strip()
+        return f"{self.op} {self.detail}".strip("_ ")
 
 
 class _Operands:
@@ -85,6 +91,32 @@ def _moe(tokens: int, make: _Operands) -> dict[str, Any]:
     )
 
 
+def _mxfp4(m: int, make: _Operands) -> dict[str, Any]:
+    codes = make.floats(_N, _K // 2).view(torch.int16).byte()
+    exponents = (make.floats(_N, _K // 32) + 124).byte()
+    return {"x": make.floats(m, _K), "w": codes, "w_scales": exponents, "block_size": (1, 32)}
+
+
+def _tokens_both_ways(make: _Operands) -> dict[str, Any]:
+    flags = {"by_rows": True, "by_columns": True, "scale_format": "fp32"}
+    return {"x": make.floats(200, _K), "index": None, "offsets": None} | flags
+
+
+def _weight_both_ways(make: _Operands) -> dict[str, Any]:
+    return {"w": make.floats(256, _K), "plain": True, "scale_format": "fp32"}
+
+
+def _swiglu_gradient(make: _Operands) -> dict[str, Any]:
+    tensors = {"h": make.floats(70, 256), "grad": make.floats(70, 128), "factors": make.floats(70).float()}
+    swiglu = {"limit": None, "alpha": 1.0, "beta": 0.0}
+    return tensors | swiglu | {"offsets": _integers(3, 70), "by_columns": True, "scale_format": "fp32"}
+
+
+def _weight_gradient(make: _Operands) -> dict[str, Any]:
+    call = make.quantized("a", (4, _N, 128), (1, 128)) | make.quantized("b", (4, _K, 128), (1, 128))
+    return {name: tensor.squeeze(2) for name, tensor in call.items()} | {"offsets": _integers(3, 200)}
+
+
 _STACK = (_EXPERTS, _N)
 CASES = (
     Case("quantize", "", lambda make: {"x": make.floats(70, _K)}, _EXACT),
@@ -109,6 +141,16 @@ CASES = (
     ),
     Case("gemm_silu_mul_quantize", "", lambda make: make.product((70,), (256,)), _REQUANTIZED),
     *(Case("moe", f"{tokens} tokens", partial(_moe, tokens), _REQUANTIZED) for tokens in (4, 200)),
+    Case("route", "", lambda make: {"logits": make.floats(70, 16), "top_k": 4}),
+    *(
+        Case("linear", f"MXFP4, {m} rows", partial(_mxfp4, m), _REQUANTIZED, needs_hopper=True)
+        for m in (5, 300)
+    ),
+    Case("_quantize_both", "by rows", _tokens_both_ways, _EXACT),
+    Case("_quantize_both", "by columns", _tokens_both_ways, _EXACT, pair=1),
+    Case("_quantize_weight_both", "", _weight_both_ways, _EXACT, pair=1),
+    Case("_swiglu_gradient", "", _swiglu_gradient, _REQUANTIZED),
+    Case("_weight_gradient", "", _weight_gradient, needs_hopper=True),
 )
 
 
@@ -118,8 +160,10 @@ def _specified_values(case: Case, call: dict[str, Any], backend: str, device: to
         results = getattr(torch.ops.fp8blk, case.op).default(**placed)
     if isinstance(results, Tensor):
         values = results.cpu().double()
-    else:  # codes and their scales
-        codes, scales = (result.cpu().double() for result in results[:2])
+    else:  # codes and their scales, or experts' ids and their weights
+        codes, scales = (result.cpu().double() for result in results[2 * case.pair :][:2])
+        if codes.dim() > scales.dim():
+            codes, scales = codes.flatten(0, 1), scales.reshape(-1, 1)
         rows, columns = (size // blocks for size, blocks in zip(codes.shape, scales.shape, strict=True))
         values = codes * scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
     if "masked_m" in call:
@@ -136,7 +180,12 @@ def error_of(case: Case, backend: str, device: torch.device) -> float:
         return float(((got - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
+def cases_for(backend: str, device: torch.device) -> list[Case]:
+    has_all = backend not in LIBRARY_BACKENDS or architecture(device) == "sm90"
+    return [case for case in CASES if has_all or not case.needs_hopper]
+
+
 def mismatches(backend: str, device: torch.device) -> Iterator[str]:
-    for case in CASES:
+    for case in cases_for(backend, device):
         if not (error := error_of(case, backend, device)) <= case.tolerance:
             yield f"{case.name} is off by {error:.1e}"

@@ -71,6 +71,12 @@ def test_the_suite_finds_one_wrong_value(monkeypatch, fault):
     assert found.startswith("bmm is off by") and torch.equal(state, torch.get_rng_state())
 
 
+def test_blackwell_is_not_checked_for_kernels_that_it_lacks(monkeypatch):
+    monkeypatch.setattr(_conformance, "architecture", lambda device: "sm100")
+    native, auto = ({case.name for case in _conformance.cases_for(name, GPU)} for name in ("native", "auto"))
+    assert auto - native == {"linear MXFP4, 5 rows", "linear MXFP4, 300 rows", "weight_gradient"}
+
+
 def test_check_prints_a_report(capsys, monkeypatch):
     assert main(["check", "--backend", "Reference"]) == 0
     report = capsys.readouterr().out

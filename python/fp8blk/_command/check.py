@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _verdicts(backend: str, device: torch.device) -> Iterator[tuple[_conformance.Case, str]]:
     is_weight_only = choice.leaves_activations_unquantized(_config.AMBIENT, device)
-    for case in _conformance.CASES:
+    for case in _conformance.cases_for(backend, device):
         if is_weight_only and case.op in ("linear", "moe"):
             case = dataclasses.replace(case, tolerance=_ROUNDING_OF_ACTIVATIONS)
         try:

@@ -1,7 +1,7 @@
 #include "ops/product_row_scales.h"
 
 #include "quantize/quantize.h"
-#include "sm90/weight_gradient/weight_gradient.h"
+#include "sm90/weight_gradient/schedule.h"
 
 namespace fp8blk::ops {
 
@@ -29,17 +29,21 @@ void run_weight_gradient_kernel(Call& call, const GemmParams& params, const Opti
     launch_convert_scales({1, rows, blocks}, scales, copy, nullptr, call.stream());
     return transposed(copy);
   };
-  sm90::weight_gradient::launch_product({shape.m,
-                                         shape.n,
-                                         blocks,
-                                         1,
-                                         in_blocks(params.a),
-                                         in_blocks(params.w),
-                                         by_block(params.a_scales, shape.m),
-                                         by_block(params.w_scales, shape.n),
-                                         params.out,
-                                         {}},
-                                        call.sms(options), call.capacity().clusters[2], call.stream());
+  namespace kernel = sm90::weight_gradient;
+  const kernel::Params product{shape.m,
+                               shape.n,
+                               blocks,
+                               1,
+                               in_blocks(params.a),
+                               in_blocks(params.w),
+                               by_block(params.a_scales, shape.m),
+                               by_block(params.w_scales, shape.n),
+                               params.out,
+                               {}};
+  // Unsplit, it has the bits of the kernel that smaller products take.
+  const kernel::Schedule schedule(product, call.sms(options), call.capacity().clusters[2],
+                                  /*may_split=*/false);
+  kernel::launch_product(product, schedule, call.stream());
 }
 
 }  // namespace fp8blk::ops

@@ -46,13 +46,11 @@ struct GradientOperands {
                           call.view(offsets),
                           spaced,
                           adds};
-    const int sms = call.sms(options), pairs = call.capacity().clusters[2];
-    if (!options.batch_invariant) params.splits = kernel::choose_splits(params, sms, pairs);
-    if (params.splits > 1) {
-      params.partial_sums = call.temporary_batch(params.splits * params.experts, params.rows, params.columns,
-                                                 Element::kFloat32);
-    }
-    kernel::launch_product(params, sms, pairs, stream);
+    const kernel::Schedule schedule(params, call.sms(options), call.capacity().clusters[2],
+                                    !options.batch_invariant);
+    if (const int tiles = schedule.partial_tiles(); tiles > 0)
+      params.partial_sums = call.temporary_batch(tiles, kernel::kRows, kernel::kColumns, Element::kFloat32);
+    kernel::launch_product(params, schedule, stream);
     if (result.copy) out.copy_from(*result.copy);
   }
 };

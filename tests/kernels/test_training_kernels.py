@@ -125,6 +125,9 @@ def operands(tokens, n, k, offsets=None):
         (256, 256, [5] * 300),
         (259, 397, 4000),
         (1024, 1024, 8192),
+        (4864, 896, 4096),
+        (3000, 3070, 4000),
+        (2304, 1100, [700, 0, 5000]),
         (136, 264, [0, 9000, 130, 3000]),
     ],
 )
@@ -136,6 +139,9 @@ def test_weight_gradient(n, k, counts):
     with fp8blk.config(batch_invariant=True):
         unsplit = ops._weight_gradient(*arguments, out_dtype=torch.float32)
     assert error(got, unsplit) < 1e-6
+    for num_sms in (5, 22):
+        with fp8blk.config(num_sms=num_sms):
+            assert error(ops._weight_gradient(*arguments, out_dtype=torch.float32), unsplit) < 1e-6
     for dtype in DTYPES:
         assert_same_bits(ops._weight_gradient(*arguments, out_dtype=dtype), got.to(dtype))
         for num_sms in (1, 7):
@@ -147,8 +153,10 @@ def test_weight_gradient(n, k, counts):
         assert_same_bits(total, expected)
 
 
-@pytest.mark.parametrize(("size", "is_split"), [(1024, True), (4096, False)])
-def test_only_a_small_weights_tokens_are_split(size, is_split):
+@pytest.mark.parametrize(("size", "is_split"), [(1024, True), (3072, True), (4096, False)])
+def test_tokens_are_split_where_the_last_wave_would_leave_most_sms_idle(size, is_split):
+    if torch.cuda.get_device_properties().multi_processor_count != 132:
+        pytest.skip("the sizes are for 132 SMs")
     arguments = operands(8192, size, size)
     names = launched_by([lambda: ops._weight_gradient(*arguments)])
     assert any("sum_splits" in name for name in names) == is_split

@@ -48,11 +48,11 @@ __device__ __forceinline__ void store_sums(const Sum& sum, const Tile& tile, con
     cute::tma_store_fence();
     __syncwarp();
     if (lane == 0) {
-      const int row = tile.row + kHalf * kHalfRows + warp * kBoxRows;
+      const int row = tile.to.row + kHalf * kHalfRows + warp * kBoxRows;
       if (kElement == Element::kFloat32 && adds) {
-        cute::SM90_TMA_REDUCE_ADD_3D::copy(&map, box, tile.column + kColumn, row, tile.matrix);
+        cute::SM90_TMA_REDUCE_ADD_3D::copy(&map, box, tile.to.column + kColumn, row, tile.to.matrix);
       } else {
-        cute::SM90_TMA_STORE_3D::copy(&map, box, tile.column + kColumn, row, tile.matrix);
+        cute::SM90_TMA_STORE_3D::copy(&map, box, tile.to.column + kColumn, row, tile.to.matrix);
       }
       cute::tma_store_arrive();
     }

@@ -6,73 +6,78 @@
 
 namespace fp8blk::sm90::weight_gradient {
 
-constexpr unsigned kRasterRows = 8;  // tiles in a column of a rasterization group
-
 struct Blocks {
   int first, count;
 };
 
-// Those of the matrix's expert and split.
-__device__ __forceinline__ Blocks blocks_of(const Arguments& args, unsigned matrix) {
-  const Params& params = args.params;
-  const int split = args.experts.divide(matrix), expert = matrix - split * params.experts;
-  int first = 0, count = params.blocks;
-  if (params.offsets.data != nullptr) {
-    const auto end_of = [&](int expert) -> unsigned {
-      return expert < 0 ? 0 : max(*reinterpret_cast<const int*>(params.offsets.at(0, 0, expert)), 0);
-    };
-    const unsigned start = end_of(expert - 1), end = max(end_of(expert), start);
-    first = start / kBlockK + (params.spaced ? expert : 0);
-    count = clamped(params.blocks - first, 0, int(ceil_div(end - start, unsigned{kBlockK})));
-  }
-  const int share = args.splits.divide(count + params.splits - 1), before = split * share;
-  // An empty tile multiplies the zeros that TMA gives past the end.
-  return before < count ? Blocks{first + before, min(share, count - before)} : Blocks{params.blocks, 1};
+__device__ __forceinline__ Blocks blocks_of(const Params& params, int expert) {
+  if (params.offsets.data == nullptr) return {0, params.blocks};
+  const auto end_of = [&](int expert) -> unsigned {
+    return expert < 0 ? 0 : max(*reinterpret_cast<const int*>(params.offsets.at(0, 0, expert)), 0);
+  };
+  const unsigned start = end_of(expert - 1), end = max(end_of(expert), start);
+  const int first = start / kBlockK + (params.spaced ? expert : 0);
+  return {first, clamped(params.blocks - first, 0, int(ceil_div(end - start, unsigned{kBlockK})))};
 }
 
-// Also gives the tile's first block.
-__device__ __forceinline__ Tile tile_of(const Arguments& args, unsigned item, int rank, int& first_block) {
-  const bool is_cut = item >= args.whole_tiles;
-  const unsigned index = is_cut ? (item + args.whole_tiles) / 2 : item;
-  const unsigned in_matrix = args.row_tiles * args.column_tiles, in_group = kRasterRows * args.column_tiles;
-  const unsigned matrix = args.in_matrix.divide(index);
-  const Blocks blocks = blocks_of(args, matrix);
-  first_block = blocks.first;
-  const unsigned place = index - matrix * in_matrix, top = place / in_group * kRasterRows;
-  const unsigned height = min(kRasterRows, args.row_tiles - top);
-  const int row =
-      (top + place % in_group % height) * kRows + (is_cut ? (item + args.whole_tiles) % 2 * kHalfRows : 0);
-  return {int(matrix), row, int(place % in_group / height * args.cluster + rank) * kColumns, blocks.count,
-          is_cut || args.params.rows - row <= kHalfRows ? 1 : 2};
+// Where an item's operands lie.
+struct Source {
+  int row, column, halves;
+  Blocks blocks;
+};
+
+// Also describes the item in `tile`.
+__device__ __forceinline__ Source source_of(const Arguments& args, unsigned item, int rank, Tile& tile) {
+  const Schedule& schedule = args.schedule;
+  const bool is_last = item >= schedule.whole_tiles, is_cut = is_last && schedule.halves == 2;
+  const unsigned piece = is_last ? item - schedule.whole_tiles : 0, split = schedule.in_split.divide(piece);
+  const unsigned in_split = piece - split * schedule.last_tiles * schedule.halves;
+  const unsigned last_tile = in_split >> is_cut, index = is_last ? schedule.whole_tiles + last_tile : item;
+  const int below = is_cut ? in_split % 2 * kHalfRows : 0;
+  const bool is_partial = tile.is_partial = is_last && schedule.splits > 1;
+  if (is_partial) tile.to = {schedule.partial_tile(split, last_tile, rank), below, 0};
+
+  Blocks blocks = blocks_of(args.params, schedule.in_matrix.divide(index));
+  if (is_partial) {
+    const int share = schedule.by_splits.divide(blocks.count + schedule.splits - 1), before = split * share;
+    blocks = {blocks.first + before, min(share, blocks.count - before)};
+  }
+  if (blocks.count <= 0)
+    blocks = {args.params.blocks, 1};  // multiplies the zeros that TMA gives past the end
+  tile.blocks = blocks.count;
+
+  Place place = schedule.place_of(index, rank);
+  place.row += below;
+  if (!is_partial) tile.to = place;
+  const int halves = tile.halves = is_cut || args.params.rows - place.row <= kHalfRows ? 1 : 2;
+  return {place.row, place.column, halves, blocks};
 }
 
 __device__ __forceinline__ void feed(const Arguments& args, const TensorMaps& maps) {
   Shared& shared = Shared::get();
-  const int rank = blockIdx.x & (args.cluster - 1);
+  const int cluster = args.schedule.cluster, rank = blockIdx.x & (cluster - 1);
   Cursor stage, scales;
   unsigned count = 0;
-  for (unsigned item = blockIdx.x / args.cluster; item < args.items; item += gridDim.x / args.cluster) {
-    int block;
-    const Tile tile = tile_of(args, item, rank, block);
-    shared.tiles[count++ % kTileSlots] = tile;
+  for (unsigned item = blockIdx.x / cluster; item < args.schedule.items; item += gridDim.x / cluster) {
+    const Source source = source_of(args, item, rank, shared.tiles[count++ % kTileSlots]);
 #pragma unroll 1
-    for (const int end = block + tile.blocks; block < end; ++block) {
+    for (int block = source.blocks.first, end = block + source.blocks.count; block < end; ++block) {
       stage.wait_free(shared.free);
       auto& [a, b] = shared.stages[stage.index];
       Barrier& full = shared.full[stage.index];
-      full.arrive_and_expect_tx(tile.halves * sizeof(a) / 2 + sizeof(b) + sizeof(shared.scales[0]));
+      full.arrive_and_expect_tx(source.halves * sizeof(a) / 2 + sizeof(b) + sizeof(shared.scales[0]));
 #pragma unroll 1
-      for (int row = rank * kSlabRows; row < tile.halves * kHalfRows; row += kHalfRows) {
-        if (args.cluster == 1) {
-          load_box(maps.a, full, kKeepInL2, a[row], 0, tile.row + row, block);
+      for (int row = rank * kSlabRows; row < source.halves * kHalfRows; row += kHalfRows) {
+        if (cluster == 1) {
+          load_box(maps.a, full, kKeepInL2, a[row], 0, source.row + row, block);
         } else {
           cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&maps.a, reinterpret_cast<uint64_t*>(&full), 0b11, kKeepInL2,
-                                                 a[row], 0, tile.row + row, block);
+                                                 a[row], 0, source.row + row, block);
         }
       }
-      load_box(maps.b, full, kKeepInL2, b, 0, tile.column, block);
-      load_box(maps.a_scales, full, kKeepInL2, shared.scales[scales.index].a, tile.row, block);
-      load_box(maps.b_scales, full, kKeepInL2, shared.scales[scales.index].b, tile.column, block);
+      load_box(maps.b, full, kKeepInL2, b, 0, source.column, block);
+      load_box(maps.a_scales, full, kKeepInL2, shared.scales[scales.index].a, source.row, block);
+      load_box(maps.b_scales, full, kKeepInL2, shared.scales[scales.index].b, source.column, block);
       stage.advance(kStages), scales.advance(kScaleSlots);
     }
   }

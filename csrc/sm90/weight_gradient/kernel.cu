@@ -22,9 +22,9 @@ namespace fp8blk::sm90::weight_gradient {
 namespace {
 
 __device__ __forceinline__ void compute_tiles(const Arguments& args, const TensorMaps& maps, int warp) {
-  Mainloop mainloop(args.cluster, warp);
-  const unsigned shift = args.cluster - 1,
-                 count = ceil_div(args.items - (blockIdx.x >> shift), gridDim.x >> shift);
+  Mainloop mainloop(args.schedule.cluster, warp);
+  const unsigned shift = args.schedule.cluster - 1,
+                 count = ceil_div(args.schedule.items - (blockIdx.x >> shift), gridDim.x >> shift);
 #pragma unroll 1
   for (unsigned done = 0; done < count; ++done) {
     const Tile& tile = Shared::get().tiles[done % kTileSlots];
@@ -37,8 +37,10 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Tenso
     } else {
       mainloop.run<1>(sum, blocks);
     }
-    with_float_type(args.params.out.element, [&](auto element) {
-      store_sums<decltype(element)::value>(sum, Tile(tile), maps.out, args.params.adds, warp);
+    const bool is_partial = __shfl_sync(~0u, tile.is_partial, 0);
+    with_float_type(is_partial ? Element::kFloat32 : args.params.out.element, [&](auto element) {
+      store_sums<decltype(element)::value>(sum, Tile(tile), is_partial ? maps.partial_sums : maps.out,
+                                           args.params.adds && !is_partial, warp);
     });
   }
   cute::tma_store_wait<0>();
@@ -49,12 +51,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = Shared::get();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (threadIdx.x < kStages) {
-    shared.full[threadIdx.x].init(1), shared.free[threadIdx.x].init(kMathWarps * args.cluster);
+    shared.full[threadIdx.x].init(1), shared.free[threadIdx.x].init(kMathWarps * args.schedule.cluster);
     cutlass::arch::fence_barrier_init();
   }
   __syncwarp();
   cute::cluster_sync();
   wait_for_previous_kernel();
+  let_next_kernel_start();
   if (warp >= kMathWarps) {
     cutlass::arch::warpgroup_reg_dealloc<kFeedRegisters>();
     if (warp == kMathWarps && cute::elect_one_sync()) feed(args, maps);
@@ -68,21 +71,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void launch_product(const Params& params, int sms, int pairs, cudaStream_t stream) {
-  const Schedule schedule(params, sms, pairs);
+void launch_product(const Params& params, const Schedule& schedule, cudaStream_t stream) {
   const int cluster = schedule.cluster;
-  Arguments args{params,
-                 cluster,
-                 schedule.row_tiles,
-                 schedule.column_tiles,
-                 schedule.tiles - schedule.cut,
-                 schedule.tiles + schedule.cut,
-                 Divisor(schedule.row_tiles * schedule.column_tiles),
-                 Divisor(params.experts),
-                 Divisor(params.splits)};
-  if (params.splits > 1) args.params.out = params.partial_sums, args.params.adds = false;
-
-  TensorMaps maps;
+  TensorMaps maps{};
   const auto describe = [&](CUtensorMap& codes_map, CUtensorMap& scales_map, const View& codes,
                             const View& scales, int rows, int tile_rows, int box_rows) {
     encode_tensor_map(codes_map, codes,
@@ -94,15 +85,21 @@ void launch_product(const Params& params, int sms, int pairs, cudaStream_t strea
   };
   describe(maps.a, maps.a_scales, params.a, params.a_scales, params.rows, kRows, kHalfRows / cluster);
   describe(maps.b, maps.b_scales, params.b, params.b_scales, params.columns, kColumns, kColumns);
-  const int out_bytes = bytes_of(args.params.out.element);
-  encode_tensor_map(maps.out, args.params.out,
-                    {out_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                     params.columns, params.rows, params.splits * params.experts, kBoxBytes / out_bytes,
-                     kBoxRows, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE});
+  const auto describe_sums = [](CUtensorMap& map, const View& sums, int columns, int rows, int matrices) {
+    const int bytes = bytes_of(sums.element);
+    encode_tensor_map(
+        map, sums,
+        {bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, columns, rows,
+         matrices, kBoxBytes / bytes, kBoxRows, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE});
+  };
+  describe_sums(maps.out, params.out, params.columns, params.rows, params.experts);
+  if (schedule.splits > 1)
+    describe_sums(maps.partial_sums, params.partial_sums, kColumns, kRows, schedule.partial_tiles());
+  const Arguments args{params, schedule};
   launch(weight_gradient_kernel,
-         {dim3(least(args.items, schedule.clusters) * cluster), kThreads, sizeof(Shared), cluster}, stream,
-         args, maps);
-  if (params.splits > 1) launch_sum_splits(params, stream);
+         {dim3(least(schedule.items, schedule.clusters) * cluster), kThreads, sizeof(Shared), cluster},
+         stream, args, maps);
+  if (schedule.splits > 1) launch_sum_splits(args, stream);
 }
 
 }  // namespace fp8blk::sm90::weight_gradient

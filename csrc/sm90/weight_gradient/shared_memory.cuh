@@ -18,18 +18,18 @@ constexpr int kBoxRows = 16, kBoxBytes = 128;  // of one warp's sums, on their w
 
 struct Arguments {
   Params params;
-  int cluster;
-  int row_tiles, column_tiles;
-  int whole_tiles, items;  // each later tile is cut into two items
-  Divisor in_matrix, experts, splits;
+  Schedule schedule;
 };
 
 struct TensorMaps {
-  CUtensorMap a, b, a_scales, b_scales, out;
+  CUtensorMap a, b, a_scales, b_scales, out, partial_sums;
 };
 
+// What the math warps need of an item.
 struct Tile {
-  int matrix, row, column, blocks, halves;  // a matrix is an expert's, or one split of that
+  Place to;  // in `out`, or if it is partial in `partial_sums`
+  int blocks, halves;
+  bool is_partial;
 };
 
 struct Shared {

@@ -1,30 +1,34 @@
-// Adds the partial sums of a product that was split over its tokens, always in the same order.
+// Adds the partial sums of the tiles that were split over their tokens, always in the same order.
 #pragma once
 
 #include "common/elements.cuh"
 #include "common/launch.cuh"
-#include "sm90/weight_gradient/weight_gradient.h"
+#include "sm90/weight_gradient/shared_memory.cuh"
 
 namespace fp8blk::sm90::weight_gradient {
 
-constexpr int kSummedColumns = 4;  // by one thread
+// A thread takes four columns, and the grid has a row of CTAs for each last tile.
+constexpr int kSummedColumns = 4, kSumThreads = 256, kThreadsInRow = kColumns / kSummedColumns;
 
-static __global__ void sum_splits(const __grid_constant__ Params params) {
-  const unsigned in_row = ceil_div(params.columns, kSummedColumns);
-  const unsigned index = blockIdx.x * blockDim.x + threadIdx.x, line = index / in_row;
-  const int expert = line / params.rows, row = line % params.rows, column = index % in_row * kSummedColumns;
+static __global__ void sum_splits(const __grid_constant__ Arguments args) {
+  const auto& [params, schedule] = args;
+  const int last_tile = blockIdx.y / schedule.cluster, rank = blockIdx.y % schedule.cluster;
+  const int thread = blockIdx.x * kSumThreads + threadIdx.x;
+  const int down = thread / kThreadsInRow, across = thread % kThreadsInRow * kSummedColumns;
+  const Place place = schedule.place_of(schedule.whole_tiles + last_tile, rank);
+  const int row = place.row + down, column = place.column + across;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (expert >= params.experts) return;
+  if (row >= params.rows || column >= params.columns) return;
 
   float sums[kSummedColumns] = {};
 #pragma unroll 4
-  for (int split = 0; split < params.splits; ++split) {
-    const float4 part = *reinterpret_cast<const float4*>(
-        params.partial_sums.at(split * params.experts + expert, row, column));
+  for (int split = 0; split < schedule.splits; ++split) {
+    const char* address = params.partial_sums.at(schedule.partial_tile(split, last_tile, rank), down, across);
+    const float4 part = *reinterpret_cast<const float4*>(address);
     sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
   }
-  char* out = params.out.at(expert, row, column);
+  char* out = params.out.at(place.matrix, row, column);
   const Element element = params.out.element;
   if (column + kSummedColumns > params.columns) {
 #pragma unroll
@@ -42,10 +46,9 @@ static __global__ void sum_splits(const __grid_constant__ Params params) {
   }
 }
 
-inline void launch_sum_splits(const Params& params, cudaStream_t stream) {
-  launch(sum_splits,
-         shape_for_elements(int64_t{params.experts} * params.rows * ceil_div(params.columns, kSummedColumns)),
-         stream, params);
+inline void launch_sum_splits(const Arguments& args, cudaStream_t stream) {
+  const dim3 grid(kRows * kThreadsInRow / kSumThreads, args.schedule.last_tiles * args.schedule.cluster);
+  launch(sum_splits, {grid, kSumThreads}, stream, args);
 }
 
 }  // namespace fp8blk::sm90::weight_gradient

@@ -1,8 +1,6 @@
 // The weight gradient: a product in which each row of both operands has its own scale in every K block.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include "common/view.h"
 
 namespace fp8blk::sm90::weight_gradient {
@@ -18,13 +16,8 @@ struct Params {
   // first token, plus its own number if they are `spaced`.
   View offsets;
   bool spaced = true;
-  bool adds = false;  // to what `out` holds, which is then fp32
-  // Each expert's blocks may be split among several CTAs. A second kernel then adds their sums.
-  int splits = 1;
-  View partial_sums = {};  // fp32, [splits * experts, rows, columns]
+  bool adds = false;       // to what `out` holds, which is then fp32
+  View partial_sums = {};  // fp32 tiles, if the schedule splits any over their tokens
 };
-
-// `pairs` is how many clusters of two CTAs can run at once.
-void launch_product(const Params& params, int sms, int pairs, cudaStream_t stream);
 
 }  // namespace fp8blk::sm90::weight_gradient

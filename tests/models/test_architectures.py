@@ -32,7 +32,7 @@ FAMILIES = [
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_most_of_the_model_becomes_fp8_alike_in_every_way(model_type, size, tmp_path):
-    if model_type in ("hrm_text", "llama4_text"):
+    if size == "ragged" or model_type in ("hrm_text", "llama4_text"):
         pytest.importorskip("compressed_tensors")
     outcome = check(model_type, size, tmp_path)
     assert outcome.share > 0.5 and outcome.their_refusal is None

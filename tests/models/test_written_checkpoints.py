@@ -106,6 +106,20 @@ def test_the_default_recipe_and_layers(family, block_size, left):
     assert left is None or left in model.config.quantization_config["modules_to_not_convert"]
 
 
+@pytest.mark.parametrize(("model_type", "block_size"), [("llama", (1, -1)), ("gpt2", (32, 32))])
+def test_the_smallest_blocks_are_the_last_resort(model_type, block_size):
+    config = AutoConfig.for_model(
+        model_type,
+        vocab_size=32,
+        hidden_size=96,
+        num_attention_heads=3,
+        num_hidden_layers=1,
+        intermediate_size=160,
+    )
+    model = fp8blk.convert(AutoModel.from_config(config))
+    assert {layer.block_size for layer in fp8_layers(model).values()} == {block_size}
+
+
 def test_what_is_left_is_listed_by_the_files_names_and_merged_layers_are_left_whole(tmp_path):
     fp8blk.convert(
         make_family("mixtral"), skip=["layers.0.mlp", "layers.1.self_attn.q_proj"]

@@ -62,7 +62,7 @@ def test_quantize_writes_what_convert_makes(tmp_path, kind, per_expert):
 
 
 def test_quantize_writes_an_ordinary_folder_and_reports(source, tmp_path, capsys):
-    assert run("quantize", source, tmp_path, "--max-shard-size", "0.4MB") == 0
+    assert run("quantize", source, tmp_path, "--block-size", "32", "--max-shard-size", "0.4MB") == 0
     output, progress = capsys.readouterr()
     shards = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
     others = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]

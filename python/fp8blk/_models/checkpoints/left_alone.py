@@ -55,4 +55,4 @@ def left_alone(layout: Layout, quantized: Collection[str], others: Shapes) -> tu
             linears |= dict.fromkeys(names)
     # Readers take a name to stand for all that is below it.
     above = {name.rsplit(".", depth)[0] for name in done for depth in range(name.count(".") + 1)}
-    return [name for name in linears if name not in above], [name for name in experts if name not in above]
+    return sorted(linears.keys() - above), sorted(experts.keys() - above)

@@ -7,10 +7,10 @@ from ...nn._layer import QuantizedLayer
 from .layout import Layout, Route, WrittenLayout, is_llama_4
 from .merged import merged_layers
 from .parameters import Parameters
-from .readers import vllm_cuts_blocks
-from .recipes import PER_CHANNEL
+from .readers import Entry, transformers_misreads_compressed, vllm_cuts_blocks
+from .recipes import PER_CHANNEL, Recipe
 
-_SQUARE_BLOCKS = ((128, 128), (64, 64), (32, 32))
+_BLOCKS = ((128, 128), (64, 64), (32, 32))
 _NEARLY_ALL = 0.8
 """Larger blocks are faster, and are taken if they fit this share of the weights that the smallest fit."""
 _MOST = 0.5
@@ -61,6 +61,25 @@ def _misfit(layout: Layout, route: Route, block_size: tuple[int, int]) -> str | 
     return None
 
 
+def _best_recipe(
+    layout: Layout, sizes: dict[tuple[int, int], int], by_channel: list[Route]
+) -> tuple[int, int]:
+    """`sizes` counts the weights that each recipe fits, and `by_channel` leads to those of the last."""
+    splitters, used = set(layout.splitters), {route.converter for route in by_channel}
+    if is_llama_4(layout.parameters.model) or (splitters and splitters <= used):
+        return PER_CHANNEL  # transformers reads these only as compressed-tensors
+    in_blocks = sizes[_BLOCKS[-1]]
+    if in_blocks < _MOST * sizes[PER_CHANNEL]:
+        return PER_CHANNEL
+    best = next(block for block in _BLOCKS if sizes[block] >= _NEARLY_ALL * in_blocks)
+    if best != _BLOCKS[-1]:
+        return best
+    # vLLM's own choice of kernel fails on the smallest blocks.
+    bundles = ((route, layout.bundle(route)) for route in by_channel)
+    entries = {m.name: Entry(m, Recipe(PER_CHANNEL), route) for route, b in bundles if b for m in b.stored}
+    return best if transformers_misreads_compressed(layout, entries) else PER_CHANNEL
+
+
 def fit(
     model: Any, names: Sequence[str], block_size: tuple[int, int] | None, *, keeps_names: bool
 ) -> tuple[tuple[int, int], Reasons, frozenset[str]]:
@@ -75,7 +94,7 @@ def fit(
     try:
         layout = WrittenLayout(parameters, None, [*layers, *done])
     except ValueError:  # No checkpoint holds this model, which saving it will say.
-        return block_size or _SQUARE_BLOCKS[0], {}, frozenset()
+        return block_size or _BLOCKS[0], {}, frozenset()
     groups, taken = [] if keeps_names else _groups(layout), {*names, *done}
     routes = {
         layout.route_to[m.name]
@@ -117,14 +136,10 @@ def fit(
             m.rows * m.shape[-1] for layer in counted if layer not in left for m in parameters.layers[layer]
         )
 
-    in_use = {layer.block_size for layer in done.values()}
-    options = {block: left_by(block) for block in (*_SQUARE_BLOCKS, PER_CHANNEL)}
+    options = {block: left_by(block) for block in (*_BLOCKS, PER_CHANNEL)}
     sizes = {block: size(left) for block, left in options.items()}
-    in_blocks = sizes[_SQUARE_BLOCKS[-1]]
-    best = next(block for block in _SQUARE_BLOCKS if sizes[block] >= _NEARLY_ALL * in_blocks)
-    used = {route.converter for route in routes if route.layers[0] not in options[PER_CHANNEL]}
-    needs_compressed = is_llama_4(model) or (layout.splitters and used.issuperset(layout.splitters))
-    if in_blocks < _MOST * sizes[PER_CHANNEL] or needs_compressed:
-        best = PER_CHANNEL
+    by_channel = [route for route in routes if route.layers[0] not in options[PER_CHANNEL]]
+    best = _best_recipe(layout, sizes, by_channel)
+    in_use = {layer.block_size for layer in done.values()}
     best = next((block for block in options if block in in_use), best)
     return best, {} if keeps_names else options[best], on_load

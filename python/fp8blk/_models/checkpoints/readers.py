@@ -209,8 +209,8 @@ def vllm_doubts(layout: Layout, entries: Entries) -> Iterator[str]:
     for bn, bk in {entry.block_size for entry in entries.values() if not entry.is_expert}:
         if bn == bk and bn not in (-1, 128):
             yield (
-                f"vLLM runs blocks of {bn} x {bk} only with Humming or fp8blk's plugin; "
-                "it runs scales per channel, a block size of 1x-1, without either"
+                f"{'on GPUs other than Hopper, ' * (bn == 64)}vLLM needs --linear-backend triton or fp8blk's "
+                f"plugin for blocks of {bn} x {bk}; it runs a block size of 1x-1, per channel, anywhere"
             )
 
 

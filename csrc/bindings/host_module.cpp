@@ -22,16 +22,16 @@ using Constants = std::array<double, sizeof(CostConstants) / sizeof(double)>;
 // Every tile that the kernel's CTAs get, as (batch, row, row_end, column), found as the scheduler warp
 // finds them: from the start of a span of batches.
 std::vector<std::array<int, 4>> scheduled_tiles(const GemmShape& shape, const Plan& plan,
-                                                std::vector<int> rows) {
+                                                std::vector<int> rows, Units which) {
   const TileScheduler scheduler(plan.tiled(shape), plan.grid(),
                                 {reinterpret_cast<char*>(rows.data()), 0, 0, sizeof(int)});
   const int batches = scheduler.batches(), span = ceil_div(batches, 32);
   std::vector<std::array<int, 4>> tiles;
   for (int first = 0; first < batches; first += span) {
-    const int64_t units = scheduler.count_units(first, least(first + span, batches));
+    const int64_t units = scheduler.count_units(first, least(first + span, batches), which);
     for (int64_t unit = 0; unit < units; ++unit) {
       for (int rank = 0; rank < plan.cluster_rows * plan.cluster_columns; ++rank) {
-        tiles.push_back(std::bit_cast<std::array<int, 4>>(scheduler.locate(first, unit, rank)));
+        tiles.push_back(std::bit_cast<std::array<int, 4>>(scheduler.locate(first, unit, rank, which)));
       }
     }
   }
@@ -140,7 +140,12 @@ PYBIND11_MODULE(fp8blk_host, module) {
            })
       .def("tiles",
            [](const Request& request, const Plan& plan, std::vector<int> rows) {
-             return scheduled_tiles(request.shape, plan, std::move(rows));
+             return scheduled_tiles(request.shape, plan, std::move(rows), Units::kAll);
+           })
+      .def("full_and_light_tiles",
+           [](const Request& request, const Plan& plan, const std::vector<int>& rows) {
+             return std::pair(scheduled_tiles(request.shape, plan, rows, Units::kFull),
+                              scheduled_tiles(request.shape, plan, rows, Units::kLight));
            })
       .def("m_tail_slice",
            [](const Request& request, const Plan& plan, int tile_row) {

@@ -1,4 +1,4 @@
-// PingPong a running index into a tile of the output. Plain C++, so that host tests can walk every tile.
+// Turns a running index into a tile of the output. Plain C++, so that host tests can walk every tile.
 //
 // The unit of work is a cluster's: a rectangle of neighbouring tiles, one for each of its CTAs. A
 // rectangle may hang over the matrix's edge; its dead tiles still take part in the multicasts.
@@ -20,6 +20,9 @@ struct alignas(16) Tile {
 struct RowRange {
   int begin, end;
 };
+
+// A batch's last units are light if at most half of their rows are live, and all others are full.
+enum class Units { kAll, kFull, kLight };
 
 struct TileGrid {
   int tile_rows, tile_columns;
@@ -56,30 +59,35 @@ class TileScheduler {
     return listed_runs_ > 0 ? read(3 * int64_t{batch} + 3, weights_ - 1) : batch;
   }
 
-  FP8BLK_HOST_DEVICE RowRange rows_of(int batch) const {
+  FP8BLK_HOST_DEVICE RowRange rows_of(int batch, Units which = Units::kAll) const {
     if (routing_ == Routing::kDense) return {0, m_};
     const int64_t end = listed_runs_ > 0 ? 3 * int64_t{batch} + 2 : batch;
     const int begin = routing_ == Routing::kGrouped && end > 0 ? read(end - 1, m_) : 0;
-    return {begin, greatest(begin, read(end, m_))};
+    const RowRange rows{begin, greatest(begin, read(end, m_))};
+    if (which == Units::kAll) return rows;
+    const int unit_rows = grid_.tile_rows * grid_.cluster_rows;
+    const unsigned full_rows = unit_rows_.divide(rows.end - begin + unit_rows / 2 - 1) * unit_rows;
+    const int middle = begin + least<unsigned>(full_rows, rows.end - begin);
+    return which == Units::kFull ? RowRange{begin, middle} : RowRange{middle, rows.end};
   }
 
-  FP8BLK_HOST_DEVICE int64_t count_units(int first_batch, int end_batch) const {
+  FP8BLK_HOST_DEVICE int64_t count_units(int first_batch, int end_batch, Units which = Units::kAll) const {
     if (routing_ == Routing::kDense) return greatest(end_batch - first_batch, 0) * units_in({0, m_});
     int64_t units = 0;
-    for (int batch = first_batch; batch < end_batch; ++batch) units += units_in(rows_of(batch));
+    for (int batch = first_batch; batch < end_batch; ++batch) units += units_in(rows_of(batch, which));
     return units;
   }
 
   // The tile of the cluster's CTA `rank` in the unit `index` after the start of `batch`, which must exist.
-  FP8BLK_HOST_DEVICE Tile locate(int batch, int64_t index, int rank) const {
-    RowRange rows = rows_of(batch);
+  FP8BLK_HOST_DEVICE Tile locate(int batch, int64_t index, int rank, Units which = Units::kAll) const {
+    RowRange rows = rows_of(batch, which);
     if (routing_ == Routing::kDense && index >= units_in(rows)) {
       batch += index / units_in(rows);
       index %= units_in(rows);
     }
     while (index >= units_in(rows)) {
       index -= units_in(rows);
-      rows = rows_of(++batch);
+      rows = rows_of(++batch, which);
     }
     return tile_in(weight_of(batch), rows, index, rank);
   }

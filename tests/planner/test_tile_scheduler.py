@@ -33,8 +33,20 @@ def check(m, n, routing, rows, ranges, **keywords):
             for row in range(begin, end, variant.tokens)
             for column in range(0, n, variant.weights)
         ]
+
+        def rectangle(tile, height=variant.tokens):
+            batch, row, end, column = tile
+            return batch, row, min(end, row + height), column
+
         tiles = request.tiles(plan, rows)
         assert sorted(tile for tile in tiles if tile[1] < tile[2] and tile[3] < n) == expected, plan
+
+        if routing != DENSE:
+            full, light = request.full_and_light_tiles(plan, rows)
+            assert sorted(map(rectangle, full + light)) == sorted(map(rectangle, tiles)), plan
+            assert all(2 * (end - row) <= variant.tokens * plan.cluster_rows for _, row, end, _ in light), (
+                plan
+            )
 
         # Tiles over the edge are there only to fill a cluster, whose CTAs must agree on what they share.
         size = plan.cluster_rows * plan.cluster_columns

@@ -49,6 +49,7 @@ struct Arguments {
   StorePace store_pace;
   int trigger_chunk;
   int m_tail_end;
+  bool deals_light_units_apart;  // see tile_queue.cuh
 };
 
 // An argument of their own, since their alignment would push the others out of that line.

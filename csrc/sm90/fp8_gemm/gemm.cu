@@ -97,9 +97,10 @@ void describe_token_scales(Arguments& args, TensorMaps& maps) {
                           columns.has_aligned_rows(4) && columns.row_stride > 0 &&
                           (batches == 1 || columns.batch_stride > 0);
   if (!args.has_a_scales_map) return;
+  const int rows = SpecializedArguments::can_stand_for(args) ? variant.tokens : variant.token_scale_pitch();
   encode_tensor_map(
       maps.a_scales, columns,
-      {CU_TENSOR_MAP_DATA_TYPE_FLOAT32, shape.m, args.groups.last + 1, batches, variant.tokens,
+      {CU_TENSOR_MAP_DATA_TYPE_FLOAT32, shape.m, args.groups.last + 1, batches, rows,
        variant.chunk_blocks() * variant.parts, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_NONE});
 }
 
@@ -121,6 +122,7 @@ void launch_gemm(const GemmParams& whole, const Plan& plan, cudaStream_t stream)
   args.first_wave = args.has_first_wave ? FirstWave(params.shape, plan) : FirstWave{};
   args.units = args.has_first_wave ? args.scheduler.count_units(0, 1) : 0;
   args.trigger_chunk = trigger_chunk(params.shape, plan);
+  args.deals_light_units_apart = params.shape.routing != Routing::kDense && !plan.stream_weights;
   args.block_n = Divisor(params.shape.block_n);
   if (params.token_flags != nullptr) args.stream = plan.token_stream(params.shape);
   args.scales_columns = params.shape.scales_columns();

@@ -84,7 +84,9 @@ __device__ __forceinline__ void compute_tiles(const Arguments& args, const Clust
       mainloop.run_with_m_tail(sum, tail_sum, blocks, m_tail_slice<T>(args, __shfl_sync(~0u, tile.row, 0)),
                                warp);
     } else {
+      mainloop.skip_token_scales(scales_before<T>(args, tile));
       mainloop.run(sum, blocks, __shfl_sync(~0u, tile.row_end - tile.row, 0));
+      mainloop.skip_token_scales(-scales_before<T>(args, tile));
     }
 
     Columns<T> columns;
@@ -148,7 +150,7 @@ template <class T>
 __global__ void __maxnreg__(T::kLaunchRegisters)
     specialized_gemm_kernel(const __grid_constant__ SpecializedArguments specialized,
                             const __grid_constant__ TensorMaps maps) {
-  run_warps<T>(specialized.expanded(T::kSwapAB, kBlockK / T::kParts), maps);
+  run_warps<SpecializedTraits<T>>(specialized.expanded(T::kSwapAB, kBlockK / T::kParts), maps);
 }
 
 template <class T>

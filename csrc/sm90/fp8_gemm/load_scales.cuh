@@ -10,7 +10,7 @@ namespace fp8blk::sm90::fp8 {
 
 // Carries one operand's scales for kParts promotions, kCount each, through a warp's registers. All loads are
 // issued before any is used, so their latencies overlap.
-template <int kCount, int kParts>
+template <int kCount, int kParts, int kPitch = kCount>
 class ScaleCarrier {
   static_assert(32 % kCount == 0 || kCount % 32 == 0);
   static constexpr int kLoads = ceil_div(kCount * kParts, 32);
@@ -50,7 +50,7 @@ class ScaleCarrier {
     for (int i = 0; i < kLoads; ++i) {
       const int index = 32 * i + lane_;
       if (32 * i + 32 <= kCount * kParts || index < kCount * kParts)
-        to[index] = as_ones ? 1.0f : __uint_as_float(bits_[i]);
+        to[index + 32 * i / kCount * (kPitch - kCount)] = as_ones ? 1.0f : __uint_as_float(bits_[i]);
     }
   }
 
@@ -66,17 +66,20 @@ class TokenScales {
   static constexpr int kParts = T::kChunkBlocks * T::kParts;
   static constexpr int kBatch = least(256 / T::kTokens, kParts);  // what fits the registers
 
+  static constexpr int kPitch = T::kTokenScalePitch;
+
   // Columns of fp32, as the quantizers lay them out, are copied by TMA or with next to no arithmetic.
   enum class Way { kAny, kColumns, kTma, kOne };
 
  public:
-  using Carrier = ScaleCarrier<T::kTokens, kBatch>;
+  using Carrier = ScaleCarrier<T::kTokens, kBatch, kPitch>;
   static constexpr bool kFew = T::kTokens < 64 && !T::kQuantizes;  // one Carrier then takes a chunk's
 
   __device__ __forceinline__ TokenScales(const Arguments& args, const Tile& tile) : args_(args) {
     if (T::kTokens >= 64 && args.has_one_token_scale) way_ = Way::kOne;
     if (T::kTokens < 64 || T::kQuantizes || !args.has_scale_columns) return;
-    if (args.has_a_scales_map && (args.params.shape.routing != Routing::kGrouped || tile.row % 4 == 0)) {
+    if (args.has_a_scales_map &&
+        (kPitch > T::kTokens || args.params.shape.routing != Routing::kGrouped || tile.row % 4 == 0)) {
       way_ = Way::kTma;
     } else if (args.params.shape.m - tile.row >= T::kTokens) {
       way_ = Way::kColumns;
@@ -85,14 +88,15 @@ class TokenScales {
 
   // What `copy` leaves to TMA, which counts it on the barrier.
   __device__ __forceinline__ int bytes_in_flight() const {
-    return way_ == Way::kTma ? kParts * T::kTokens * sizeof(float) : 0;
+    return way_ == Way::kTma ? kParts * kPitch * sizeof(float) : 0;
   }
 
   __device__ __forceinline__ void copy(const TensorMaps& maps, const Tile& tile, int first_part, float* to,
                                        Barrier& full) const {
     if (__builtin_expect(way_ == Way::kTma, 1)) {
       if (cute::elect_one_sync()) {
-        load_box(maps.a_scales, full, kKeepInL2, to, tile.row, first_part, token_batch(args_, tile));
+        load_box(maps.a_scales, full, kKeepInL2, to, tile.row - scales_before<T>(args_, tile), first_part,
+                 token_batch(args_, tile));
       }
       return;
     }
@@ -102,15 +106,17 @@ class TokenScales {
       const float scale =
           load_float</*kPastL1=*/true>(args_.params.a_scales.row(token_batch(args_, tile), 0), element);
 #pragma unroll
-      for (int i = 0; i < kParts * T::kTokens; i += 128)
-        reinterpret_cast<float4*>(to + i)[lane_index()] = {scale, scale, scale, scale};
+      for (int i = 0; i < kParts * kPitch; i += 128) {
+        if (i + 128 <= kParts * kPitch || i + 4 * lane_index() < kParts * kPitch)
+          reinterpret_cast<float4*>(to + i)[lane_index()] = {scale, scale, scale, scale};
+      }
       return;
     }
 #pragma unroll 1
     for (int part = 0; part < kParts; part += kBatch) {
       Carrier carrier;
       aim(carrier, tile, first_part + part);
-      carrier.load(element), carrier.store(element, false, to + part * T::kTokens);
+      carrier.load(element), carrier.store(element, false, to + part * kPitch);
     }
   }
 
@@ -140,7 +146,8 @@ class TokenScales {
         values[i] = __ldcg(reinterpret_cast<const float*>(first + group * column_stride) + i % kLoads * 32);
       }
 #pragma unroll
-      for (int i = 0; i < kBatch * kLoads; ++i) to[part * T::kTokens + 32 * i + lane_index()] = values[i];
+      for (int i = 0; i < kBatch * kLoads; ++i)
+        to[(part + i / kLoads) * kPitch + i % kLoads * 32 + lane_index()] = values[i];
     }
   }
 

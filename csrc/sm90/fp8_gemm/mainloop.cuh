@@ -38,6 +38,8 @@ class Mainloop {
   __device__ __forceinline__ Mainloop(const Arguments& args, int warp)
       : operands_(args, warp), first_row_(unsigned(warp) / 4 * kSlabRows), ping_pong_(unsigned(warp) / 4) {}
 
+  __device__ __forceinline__ void skip_token_scales(int count) { operands_.skip_token_scales(count); }
+
   // Sums `blocks` stages, skipping the slabs past the tile's first `live_rows` on the 64-row side.
   __device__ __forceinline__ void run(Accumulator<T>& sum, int blocks, int live_rows) {
     static_assert(T::kSlabs <= 2);

@@ -72,6 +72,8 @@ class Operands {
     advance_chunk();
   }
 
+  __device__ __forceinline__ void skip_token_scales(int count) { token_scales_ += count; }
+
   __device__ __forceinline__ const float* weight_scales() const { return weight_scales_; }
 
   // `part` counts from the chunk's start. The variants that quantize find their token scales in the stage,
@@ -79,7 +81,7 @@ class Operands {
   __device__ __forceinline__ PartialScales<T> scales(uint32_t stage, int slab, int part) const {
     PartialScales<T> scales;
     const uint32_t made = stage * (T::kParts * T::kTokens / kStep) + unsigned(part) % T::kParts * T::kTokens;
-    scales.load(token_scales_ + (T::kQuantizes ? made : part * T::kTokens),
+    scales.load(token_scales_ + (T::kQuantizes ? made : part * T::kTokenScalePitch),
                 weight_scales_ + part * T::kWeightScaleSlots, slab);
     return scales;
   }

@@ -2,18 +2,12 @@
 // done.
 #pragma once
 
-#include "sm90/common/batch_index.cuh"
 #include "sm90/fp8_gemm/epilogue.cuh"
 #include "sm90/fp8_gemm/first_loads.cuh"
 #include "sm90/fp8_gemm/prefetch_weights.cuh"
+#include "sm90/fp8_gemm/tile_queue.cuh"
 
 namespace fp8blk::sm90::fp8 {
-
-__device__ __forceinline__ Tile find_tile(const Arguments& args, const BatchIndex& index, int64_t unit,
-                                          int rank) {
-  if (!args.has_first_wave) return index.find(args.scheduler, unit, rank);
-  return unsigned(unit) < args.units ? args.scheduler.locate_dense(unit, rank) : Tile{-1, 0, 0, 0};
-}
 
 template <class T>
 __device__ __forceinline__ void schedule_tiles(const Arguments& args, const TensorMaps& maps,
@@ -34,7 +28,7 @@ __device__ __forceinline__ void schedule_tiles(const Arguments& args, const Tens
   if (args.params.shape.routing != Routing::kDense && !args.params.rows_are_settled)
     wait_for_previous_kernel();
   if (args.params.rows_are_settled) __threadfence();  // as the wait would, drops what L1 holds of old rows
-  const BatchIndex index(args.scheduler, !args.has_first_wave);
+  TileQueue<T> queue(args, role);
   // The ring of slots doubles as the list of tiles that are yet to be stored.
   const bool stores = !T::kSwapAB && args.has_out_map;
   unsigned found = args.has_first_wave, stored = 0;
@@ -46,8 +40,7 @@ __device__ __forceinline__ void schedule_tiles(const Arguments& args, const Tens
       ++stored;
       continue;
     }
-    const Tile tile =
-        find_tile(args, index, role.cluster + int64_t{found} * args.plan.clusters, role.tile_rank);
+    const Tile tile = queue.next();
     const Cursor slot{int(found % kTileSlots), found / kTileSlots % 2};
     slot.wait_free(control.tile_free);
     if (lane_index() == 0) control.tiles[slot.index] = tile;

@@ -43,7 +43,7 @@ struct Shared {
     return reinterpret_cast<float*>(stages() + layout.scales) + chunk * T::kChunkFloats;
   }
   __device__ __forceinline__ float* weight_scales(int chunk) const {
-    return token_scales(chunk) + T::kChunkBlocks * T::kParts * T::kTokens;
+    return token_scales(chunk) + T::kChunkBlocks * T::kParts * T::kTokenScalePitch;
   }
   __device__ __forceinline__ float* m_tail_scales(int chunk) const {
     return weight_scales(chunk) + T::kMTailScalesAt;
@@ -166,6 +166,12 @@ __device__ __forceinline__ int scaled_row(const Arguments& args, const Tile& til
   constexpr int kInHalf = T::kWeightScaleSlots / 2;
   const int skipped = T::kPaired && slot >= kInHalf ? kInHalf - T::kWeightScales : 0;
   return weight_row<T>(args, tile, (slot - skipped) * T::kWeightsPerScale);
+}
+
+// The rows ahead of a tile whose token scales TMA loads along with its own.
+template <class T>
+__device__ __forceinline__ int scales_before(const Arguments& args, const Tile& tile) {
+  return T::kTokenScalePitch > T::kTokens && args.has_a_scales_map ? tile.row & 3 : 0;
 }
 
 // In a grouped product all experts' rows lie in one matrix.

@@ -40,6 +40,7 @@ struct Traits {
   static constexpr int kWeightScales = kVariant.weight_scales();
   static constexpr int kWeightScaleSlots = kVariant.weight_scale_slots();
   static constexpr int kChunkBlocks = kVariant.chunk_blocks();
+  static constexpr int kTokenScalePitch = kVariant.token_scale_pitch();
   static constexpr int kChunkFloats = kVariant.chunk_floats();
   static constexpr int kCodeBytes = kVariant.code_bytes();
   // Within a stage. A pair's tokens may still be on their way out when a single tile is staged, so they lie
@@ -64,6 +65,12 @@ struct Traits {
   }
   // A paired variant's warpgroups lie side by side instead.
   static __device__ __forceinline__ int half_of(int warp) { return kPaired ? warp >> 2 : 0; }
+};
+
+// The specialized kernels' tiles all start at a multiple of 4 rows.
+template <class T>
+struct SpecializedTraits : T {
+  static constexpr int kTokenScalePitch = T::kTokens;
 };
 
 // A thread's share of the tile. In each fragment, lane l holds rows l / 4 and l / 4 + 8 of columns

@@ -78,6 +78,17 @@ double beside_token_stream(double product, const GemmShape& shape, const Plan& p
          std::max(product + c.streaming_drag * values, tokens_allow + c.streaming_lag);
 }
 
+// The sweeps had light units among the full ones (tile_queue.cuh). With them apart, large experts with two or
+// three tiles of rows measure fastest on this plan.
+double light_units_factor(const Request& request, const Plan& plan) {
+  const GemmShape& shape = request.shape;
+  const bool is_measured = shape.routing != Routing::kDense && shape.n >= 1536 && shape.k >= 768 &&
+                           request.expected_m > 192 && request.expected_m <= 320;
+  const bool gains =
+      kVariants[plan.variant].key() == VariantKey{Kind::kWide, 128, 192, 1} && plan.cluster_size() == 1;
+  return is_measured && gains ? 0.9 : 1;
+}
+
 }  // namespace
 
 double quantizer_microseconds(double values, const CostConstants& c) {
@@ -100,7 +111,7 @@ double formula_microseconds(const GemmShape& shape, const Plan& plan, const Work
 double Policy::estimate(const Request& request, const Plan& plan, const Capacity& capacity) {
   const Workload work(request, plan, capacity);
   return formula_microseconds(request.shape, plan, work, kCostConstants) *
-         correction(features_of(request, plan, work), plan);
+         correction(features_of(request, plan, work), plan) * light_units_factor(request, plan);
 }
 
 }  // namespace fp8blk::sm90::fp8

@@ -91,8 +91,13 @@ struct Variant {
     if (tokens >= 128 || paired()) return parts == 1 ? 4 : 2;
     return least(8, (tokens == 16 ? 16 : 8) / parts);  // a scale warp's registers hold 256 token scales
   }
+  // From one promotion's token scales to the next's. TMA starts only at a multiple of 4 rows, and an expert's
+  // tile anywhere, so where its box may be wider it takes 4 more.
+  constexpr int token_scale_pitch() const {
+    return kind == Kind::kWide && tokens >= 128 && tokens < 256 ? tokens + 4 : tokens;
+  }
   constexpr int chunk_floats() const {
-    const int in_part = tokens + weight_scale_slots() + m_tail_rows();
+    const int in_part = token_scale_pitch() + weight_scale_slots() + m_tail_rows();
     return round_up(chunk_blocks() * parts * in_part, 32);  // as TMA aligns
   }
   constexpr int token_bytes() const { return tokens * kBlockK * (kind == Kind::kQuantizing ? 2 : 1); }

@@ -174,7 +174,11 @@ __device__ __forceinline__ void store_choices(const RouteParams& params, int tok
   const char* logits = params.logits.row(0, token);
   const float logit =
       load_float(logits + max(choice, 0) * params.logits.column_stride, params.logits.element);
-  const float score = Scorer(params, logits, params.experts)(logit);
+  // Softmax's sum then cancels, and the first choice has the largest logit.
+  const bool among_chosen =
+      params.scoring == Scoring::kSoftmax && params.renormalize && params.bias.data == nullptr;
+  const float score =
+      among_chosen ? expf(logit - __shfl_sync(~0u, logit, 0)) : Scorer(params, logits, params.experts)(logit);
   float weight = choice < 0 ? 0 : score;
   if (params.renormalize) {
     const float sum = sum_over_warp(weight);

@@ -108,11 +108,11 @@ bool suits_fused_experts(const Slots& slots, const GemmShape& up, const GemmShap
          slot_count <= greatest(passes, 1) * fused::kMaxGroupSlots * all_experts(slots);
 }
 
-bool can_route_inside(const Layer& layer, const Router& router, const GemmShape& up, const GemmShape& down) {
+bool can_route_inside(const Layer& layer, const Router& router, const GemmShape& up, const GemmShape& down,
+                      int cluster) {
   const RouteParams& route = router.route;
   return router.product.suits_tensor_cores() && fused::has_plain_blocks(up, down) && !layer.weight_on_input &&
-         route.tokens <= fused::kMaxSelfRoutedTokens &&
-         route.tokens * route.top_k <= fused::kMaxSelfRoutedSlots &&
+         (fused::routes_itself(route) || route.tokens <= cluster * fused::kMaxTokensOfRoutingCta) &&
          route.experts <= fused::kMaxSelfRoutedExperts;
 }
 
@@ -132,16 +132,39 @@ void run_fused_experts(Call& call, const Layer& layer, GemmParams& up, GemmParam
                             : View{};
   auto* agenda =
       reinterpret_cast<fused::Agenda*>(call.temporary(1, fused::agenda_bytes(slots), Element::kE4M3).data);
-  const bool routes_inside = router != nullptr && can_route_inside(layer, *router, up.shape, down.shape);
+  int cluster = kMaxCluster;
+  while (cluster > 1 && call.capacity().clusters[cluster] == 0) --cluster;
+  const bool routes_inside =
+      router != nullptr && can_route_inside(layer, *router, up.shape, down.shape, cluster);
   if (!routes_inside) run_router(call, router);
   fused::launch_experts(
-      {layer, up, down, unscaled, agenda, routes_inside ? router : nullptr, call.sms(options)},
+      {layer, up, down, unscaled, agenda, routes_inside ? router : nullptr, call.sms(options), cluster},
       call.stream());
 }
 
 }  // namespace
 
-void ExpertArguments::check() const {
+ExpertArguments::ExpertArguments(const Tensor& x, const Tensor& w13, const Tensor& w13_scales,
+                                 const Tensor& w2, const Tensor& w2_scales, BlockSize block,
+                                 std::string_view activation_name, double routed_scaling_factor,
+                                 bool weight_on_input, const std::optional<Tensor>& w13_bias,
+                                 const std::optional<Tensor>& w2_bias, std::optional<double> swiglu_limit,
+                                 double swiglu_alpha, double swiglu_beta, std::string_view scale_format,
+                                 const std::optional<Tensor>& expert_map, Options options)
+    : x(x),
+      w13(w13),
+      w13_scales(w13_scales),
+      w2(w2),
+      w2_scales(w2_scales),
+      block(block),
+      activation(parse_activation(activation_name, swiglu_limit, swiglu_alpha, swiglu_beta)),
+      routed_scaling_factor(routed_scaling_factor),
+      weight_on_input(weight_on_input),
+      w13_bias(w13_bias),
+      w2_bias(w2_bias),
+      scale_format(parse_scale_format(scale_format)),
+      expert_map(expert_map),
+      options(options) {
   require(x.dtype().is_float() && x.dim() == 2 && w13.dim() == 3);
   require_weight(w13, w13_scales, x, block);
   require(w13.size(1) % activation.inputs() == 0 && &format_of(w2) == &format_of(w13) && w2.dim() == 3);

@@ -7,8 +7,21 @@
 
 namespace fp8blk::ops {
 
-// The arguments of both ops.
+// The keywords that the ops' schemas share, as the parameter pack of a class that defines such ops.
+template <template <class...> class Ops>
+using WithExpertKeywords =
+    Ops<BlockSize, std::string_view, double, bool, const std::optional<Tensor>&, const std::optional<Tensor>&,
+        std::optional<double>, double, double, std::string_view, const std::optional<Tensor>&>;
+
+// The arguments of both ops, checked.
 struct ExpertArguments {
+  ExpertArguments(const Tensor& x, const Tensor& w13, const Tensor& w13_scales, const Tensor& w2,
+                  const Tensor& w2_scales, BlockSize block, std::string_view activation,
+                  double routed_scaling_factor, bool weight_on_input, const std::optional<Tensor>& w13_bias,
+                  const std::optional<Tensor>& w2_bias, std::optional<double> swiglu_limit,
+                  double swiglu_alpha, double swiglu_beta, std::string_view scale_format,
+                  const std::optional<Tensor>& expert_map, Options options);
+
   const Tensor &x, &w13, &w13_scales, &w2, &w2_scales;
   BlockSize block;
   Activation activation;
@@ -19,7 +32,6 @@ struct ExpertArguments {
   const std::optional<Tensor>& expert_map;
   Options options;
 
-  void check() const;
   // Throws if the kernels cannot do a call that is good.
   void require_kernels(int64_t top_k) const;
 };

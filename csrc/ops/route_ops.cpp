@@ -1,5 +1,4 @@
 // Choosing each token's experts, alone or together with the router's product and the experts.
-#include "ops/activation.h"
 #include "ops/boxing.h"
 #include "ops/experts.h"
 
@@ -71,56 +70,44 @@ std::array<Tensor, 2> route(Call& call, const Tensor& logits, int64_t top_k, str
   return {std::move(ids), std::move(weights)};
 }
 
-Tensor routed_moe(Call& call, const Tensor& x, const Tensor& weight, const Tensor& w13,
-                  const Tensor& w13_scales, const Tensor& w2, const Tensor& w2_scales, int64_t top_k,
-                  const optional<Tensor>& router_bias, bool fp32_logits, string_view scoring,
-                  bool renormalize, const optional<Tensor>& bias, optional<int64_t> groups,
-                  optional<int64_t> top_groups, const optional<Tensor>& is_padding, BlockSize block,
-                  string_view activation, double factor, bool weight_on_input,
-                  const optional<Tensor>& w13_bias, const optional<Tensor>& w2_bias, optional<double> limit,
-                  double alpha, double beta, string_view format, const optional<Tensor>& expert_map,
-                  Options options) {
-  const ExpertArguments experts{x,
-                                w13,
-                                w13_scales,
-                                w2,
-                                w2_scales,
-                                block,
-                                parse_activation(activation, limit, alpha, beta),
-                                factor,
-                                weight_on_input,
-                                w13_bias,
-                                w2_bias,
-                                parse_scale_format(format),
-                                expert_map,
-                                options};
-  experts.check();
-  const int64_t count = (expert_map ? *expert_map : w13).size(0);
-  require(weight.dtype().is_float());
-  require_shape(weight, std::array{count, x.size(1)});
-  require_vector(router_bias, count);
-  RouteParams route =
-      route_params(call, x.size(0), count, top_k, scoring, renormalize, bias, groups, top_groups, is_padding);
-  experts.require_kernels(top_k);
+template <class... Keywords>
+struct Ops {
+  static Tensor routed_moe(Call& call, const Tensor& x, const Tensor& weight, const Tensor& w13,
+                           const Tensor& w13_scales, const Tensor& w2, const Tensor& w2_scales, int64_t top_k,
+                           const optional<Tensor>& router_bias, bool fp32_logits, string_view scoring,
+                           bool renormalize, const optional<Tensor>& bias, optional<int64_t> groups,
+                           optional<int64_t> top_groups, const optional<Tensor>& is_padding,
+                           Keywords... keywords, Options options) {
+    const ExpertArguments experts(x, w13, w13_scales, w2, w2_scales, keywords..., options);
+    const int64_t count = (experts.expert_map ? *experts.expert_map : w13).size(0);
+    require(weight.dtype().is_float());
+    require_shape(weight, std::array{count, x.size(1)});
+    require_vector(router_bias, count);
+    RouteParams route = route_params(call, x.size(0), count, top_k, scoring, renormalize, bias, groups,
+                                     top_groups, is_padding);
+    experts.require_kernels(top_k);
 
-  // One allocation: each costs the host about as much as a launch.
-  const int64_t slots = route.tokens * top_k;
-  route.ids = temporary_array<int>(call, 2 * slots + route.tokens * count);
-  route.weights = reinterpret_cast<float*>(route.ids + slots);
-  const auto matrix = [](void* data, int64_t columns, Element element) {
-    return View{static_cast<char*>(data), 0, columns * bytes_of(element), bytes_of(element), element};
-  };
-  route.logits = matrix(route.weights + slots, count, fp32_logits ? Element::kFloat32 : x.element());
-  const Router router{{route.tokens, route.experts, dimension(x.size(1), "H"), call.view(x),
-                       call.view(weight), call.view(router_bias), route.logits},
-                      route};
-  Tensor out = call.empty(x.sizes(), x.element());
-  run_experts(call, experts,
-              {top_k, matrix(route.ids, top_k, Element::kInt32),
-               matrix(route.weights, top_k, Element::kFloat32), &router},
-              out, /*combine=*/true);
-  return out;
-}
+    // One allocation: each costs the host about as much as a launch.
+    const int64_t slots = route.tokens * top_k;
+    route.ids = temporary_array<int>(call, 2 * slots + route.tokens * count);
+    route.weights = reinterpret_cast<float*>(route.ids + slots);
+    const auto matrix = [](void* data, int64_t columns, Element element) {
+      return View{static_cast<char*>(data), 0, columns * bytes_of(element), bytes_of(element), element};
+    };
+    route.logits = matrix(route.weights + slots, count, fp32_logits ? Element::kFloat32 : x.element());
+    const Router router{{route.tokens, route.experts, dimension(x.size(1), "H"), call.view(x),
+                         call.view(weight), call.view(router_bias), route.logits},
+                        route};
+    Tensor out = call.empty(x.sizes(), x.element());
+    run_experts(call, experts,
+                {top_k, matrix(route.ids, top_k, Element::kInt32),
+                 matrix(route.weights, top_k, Element::kFloat32), &router},
+                out, /*combine=*/true);
+    return out;
+  }
+};
+
+constexpr auto routed_moe = WithExpertKeywords<Ops>::routed_moe;
 
 }  // namespace
 

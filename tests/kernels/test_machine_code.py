@@ -120,7 +120,7 @@ def test_the_mxfp8_kernels_neither_spill_nor_await_each_wgmma():
 
 def test_the_fused_experts_neither_spill_nor_await_each_wgmma():
     names = [name for name in kernel_names("90a") if "fused_experts" in name]
-    assert len(names) == 4
+    assert len(names) == 5
     for name, text in listings("90a", names).items():
         code = text.splitlines()
         assert count(code, "STL") + count(code, "LDL") <= (0 if "StagedScales" in name else 2), name

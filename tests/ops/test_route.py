@@ -160,10 +160,24 @@ def test_routed_moe(device, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 13, 32, 33, 3000])
+@pytest.mark.parametrize("tokens", [1, 13, 32, 33, 192, 3000])
 @pytest.mark.parametrize("sizes", [(128, 8, 2304), (160, 6, 512), (300, 16, 144)], ids=str)
 def test_routed_moe_with_many_experts(tokens, sizes):
     check_routed_moe("cuda", tokens, *sizes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [64, 65, 129, 192, 193])
+@pytest.mark.parametrize("num_sms", [None, 3])
+def test_routed_moe_with_experts_that_all_or_no_tokens_choose(tokens, num_sms):
+    layer = Layer("cuda", tokens, 40, 4, 256)
+    layer.x, router = eighths(tokens, 256, like=layer.x), eighths(40, 256, like=layer.x)
+    for favourites, shunned in [([0, 39], [5]), ([20], [0, 1, 3, 39])]:
+        bias = torch.zeros(40, device="cuda")
+        bias[favourites], bias[shunned] = 1024, -1024
+        with fp8blk.config(num_sms=num_sms):
+            assert_routed_moe_is_its_steps(layer, router, {"scoring": "sigmoid"}, bias, True)
+            assert_routed_moe_is_its_steps(layer, router, {"is_padding": bias.new_ones(tokens).bool()})
 
 
 def check_routed_moe(device, tokens, experts, top_k, hidden):

@@ -104,6 +104,12 @@ def _routed_experts(device, tokens, dtype):
     }
 
 
+def _routed_to_nearly_all(device, experts):
+    x, *weights, _, _ = Layer(device, 100, experts, inner=128).arguments()
+    call = dict(zip(("x", "w13", "w13_scales", "w2", "w2_scales"), (x, *weights), strict=True))
+    return call | {"router": torch.randn(experts, 256, device=device).bfloat16(), "top_k": 8}
+
+
 def _logits(device, experts):
     return {"logits": torch.randn(5, experts, device=device), "top_k": 4}
 
@@ -123,6 +129,8 @@ def _expert_calls(device):
             yield _call_like_example(device, "silu_mul_quantize", dtype=dtype, masked_m=None, **changes)
         yield from (call("routed_moe", _routed_experts, tokens, dtype) for tokens in (1, 20, 40, 300))
     yield call("routed_moe", _routed_experts, 1400, torch.bfloat16)
+    yield from (call("routed_moe", _routed_to_nearly_all, experts) for experts in (20, 130))
+    yield call("moe", _experts, 20, block_size=(1, 128))
     yield from (call("route", _logits, experts) for experts in (100, 200, 400, 800))
 
 

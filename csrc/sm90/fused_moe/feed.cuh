@@ -18,6 +18,34 @@ __device__ __forceinline__ int claim_item(const Arguments& args) {
   return lane_index() == 0 ? atomicAdd(&args.agenda->next_item, 1) : 0;
 }
 
+__device__ __forceinline__ void load_weights(const Arguments& args, const Phase& phase, int expert, int tile,
+                                             int block, int stage, const Barrier& full, uint64_t hint) {
+  const int row = tile * phase.tile_step;
+  char* to = stage_codes(args, stage);
+  load_box(phase.weights, full, hint, to, block * kBlockK, row, expert);
+  load_box(phase.weights, full, hint, to + kHalfBytes, block * kBlockK, row + phase.half_step, expert);
+  full.arrive_and_expect_tx(2 * kHalfBytes);
+}
+
+// The stages that are filled for a CTA's first item before the routing is known.
+__device__ __forceinline__ int guessed_stages(const Arguments& args, int claimed) {
+  return claimed < args.guessed_items ? min(kStages, args.phases[kUp].blocks) : 0;
+}
+
+// Takes a slot group's index for its expert, which is right unless an earlier expert has several groups. All
+// that came before the router's kernel has ended by now, so the weights are final.
+__device__ __forceinline__ void load_guessed_weights(const Arguments& args, int claimed) {
+  const Phase& up = args.phases[kUp];
+  const int expert = up.by_tiles.divide(claimed);
+  if (lane_index() == 0) {
+#pragma unroll 1
+    for (int block = 0; block < guessed_stages(args, claimed); ++block)
+      load_weights(args, up, expert, claimed - expert * up.tiles, block, block, header().guess_full[block],
+                   kDropFromL2);
+  }
+  __syncwarp();
+}
+
 __device__ __forceinline__ void claim_items_and_load_weights(const Arguments& args, bool routes,
                                                              int claimed) {
   Header& shared = header();
@@ -25,8 +53,8 @@ __device__ __forceinline__ void claim_items_and_load_weights(const Arguments& ar
   const int lane = lane_index(), slot_groups = routes ? chosen.count() : __ldcg(&args.agenda->slot_groups),
             up_tiles = args.phases[kUp].tiles;
   Cursor slot, stage;
-  for (bool first = true;; slot.advance(kItemSlots), first = false, claimed = claim_item(args)) {
-    int index = __shfl_sync(~0u, claimed, 0);
+  for (bool first = true;; first = false, claimed = claim_item(args)) {
+    int index = __shfl_sync(~0u, claimed, 0), guessed = first ? guessed_stages(args, index) : 0;
     const int phase_index = index < slot_groups * up_tiles ? kUp : kDown;
     const Phase& phase = args.phases[phase_index];
     if (phase_index == kDown) index -= slot_groups * up_tiles;
@@ -48,28 +76,31 @@ __device__ __forceinline__ void claim_items_and_load_weights(const Arguments& ar
       expert = __ldcg(&slot_group.expert), rows = __ldcg(&slot_group.rows);
       has_siblings = __ldcg(&slot_group.has_siblings);
       const int slots[] = {__ldcg(slot_group.slots + lane), __ldcg(slot_group.slots + 32 + lane)};
+      if (rows == 0 || expert != group_index) {
+#pragma unroll 1
+        for (; guessed > 0; --guessed) wait(shared.guess_full[guessed - 1], 0);
+      }
+      if (rows == 0) continue;
       slot.wait_free(shared.item_free);
       item.slots[lane] = slots[0], item.slots[32 + lane] = slots[1];
     }
     if (lane == 0)
       item.phase = phase_index, item.slot_group = group_index, item.expert = expert, item.rows = rows,
       item.tile = tile;
-    warp_arrive(shared.item_full[slot.index]);
+    warp_arrive(shared.item_full[slot.index]), slot.advance(kItemSlots);
 
     if (lane == 0) {
       // Where the first product leaves SMs over, their weights would only hold up those that are needed
       // sooner.
       if (first && phase_index == kDown) wait_for_count(slot_group.requested, up_tiles);
       const uint64_t hint = has_siblings ? kKeepInL2 : kDropFromL2;
-      const int row = tile * phase.tile_step;
 #pragma unroll 1
-      for (int block = 0; block < phase.blocks; ++block, stage.advance(kStages)) {
-        const Barrier& full = shared.stage_full[stage.index];
-        char* to = stage_codes(args, stage.index);
+      for (int block = 0; block < guessed; ++block, stage.advance(kStages))
+        wait(shared.guess_full[block], 0), shared.stage_full[block].arrive();
+#pragma unroll 1
+      for (int block = guessed; block < phase.blocks; ++block, stage.advance(kStages)) {
         stage.wait_free(shared.stage_free);
-        load_box(phase.weights, full, hint, to, block * kBlockK, row, expert);
-        load_box(phase.weights, full, hint, to + kHalfBytes, block * kBlockK, row + phase.half_step, expert);
-        full.arrive_and_expect_tx(2 * kHalfBytes);
+        load_weights(args, phase, expert, tile, block, stage.index, shared.stage_full[stage.index], hint);
       }
       if (phase_index == kUp) atomicAdd(&slot_group.requested, 1);
     }

@@ -10,6 +10,7 @@ namespace fp8blk::sm90::fused_moe {
 
 constexpr int kMaxSlots = 1 << 16;
 constexpr int kMaxGroupSlots = 64;
+constexpr int kTileRows = 256;  // of a weight
 
 // Slots that chose the same expert, and share a pass over its weights.
 struct alignas(16) SlotGroup {
@@ -61,6 +62,13 @@ inline bool has_plain_blocks(const GemmShape& up, const GemmShape& down) {
 // With few tokens each CTA can route them all, sooner than it could read what another kernel found.
 constexpr int kMaxSelfRoutedTokens = 32, kMaxSelfRoutedSlots = 512, kMaxSelfRoutedExperts = 512;
 
+inline bool routes_itself(const RouteParams& route) {
+  return route.tokens <= kMaxSelfRoutedTokens && route.tokens * route.top_k <= kMaxSelfRoutedSlots;
+}
+
+// With more, one cluster routes and sorts them, a token for each warp.
+constexpr int kMaxTokensOfRoutingCta = 24;
+
 // H and I are multiples of 16, bk is 32, 64, 128 or a whole row, and x has aligned rows of bf16 or fp16.
 struct Params {
   Layer layer;  // a live slot's row is its own index
@@ -71,10 +79,21 @@ struct Params {
   Agenda* agenda;
   const Router* router;  // optional; needs plain blocks, operands that suit the tensor cores, and routing
                          // weights on the outputs
-  int sms;
+  int sms, largest_cluster;
+
+  int up_tiles() const { return ceil_div(up.shape.n, kTileRows); }
+  // Where a cluster routes, and nearly every expert will be chosen, the first experts get a slot group even
+  // if they have no slots. Their tiles of the first product are then known before the routing is.
+  int guessed_experts() const {
+    const Slots& slots = layer.slots;
+    const bool pays = router != nullptr && !routes_itself(router->route) &&
+                      slots.expert_map.data == nullptr && slots.tokens * slots.top_k >= 3 * slots.experts;
+    return pays ? least(ceil_div(sms, up_tiles()), slots.experts) : 0;
+  }
 };
 
-// Two launches. No later kernel starts before the slots' ids, weights and rows are final.
+// Two launches, or three if a cluster routes. No later kernel starts before the slots' ids, weights and rows
+// are final.
 void launch_experts(const Params& params, cudaStream_t stream);
 
 }  // namespace fp8blk::sm90::fused_moe

@@ -12,6 +12,7 @@
 //   buffer        is ready at                                           is free at
 //   item          item_full: the claiming warp                          item_free: every other warp
 //   stage         stage_full: TMA, the scale warp, each gather thread   stage_free: the math warps
+//   guessed stage  guess_full: TMA
 //   activations   SlotGroup::activated, in global memory
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -42,6 +43,7 @@ __global__ void __maxnreg__(kLaunchRegisters) fused_experts(const __grid_constan
       shared.item_full[i].init(1), shared.item_free[i].init(kThreads / 32 - 1);
     for (int i = 0; i < kStages; ++i)
       shared.stage_full[i].init(1 + kPlainBlocks + kGatherThreads), shared.stage_free[i].init(kMathWarps);
+    for (const Barrier& barrier : shared.guess_full) barrier.init(1);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
     for (const Phase& phase : args.phases) prefetch_descriptor(&phase.weights);
@@ -60,7 +62,10 @@ __global__ void __maxnreg__(kLaunchRegisters) fused_experts(const __grid_constan
   if (routes) route_tokens(args, warp, claim_first_item);
   if (warp >= kMathWarps) {
     cutlass::arch::warpgroup_reg_dealloc<kFeedRegisters>();
-    if (!routes) wait_for_previous_kernel(), claim_first_item();
+    const bool guesses = kPlainBlocks && args.guessed_items > 0;
+    if (guesses && warp == kMathWarps) claim_first_item(), load_guessed_weights(args, claimed);
+    if (!routes) wait_for_previous_kernel();
+    if (!routes && !guesses) claim_first_item();
     if (warp == kMathWarps) {
       claim_items_and_load_weights(args, routes, claimed);
     } else if (warp == kMathWarps + 1) {
@@ -82,7 +87,7 @@ __global__ void __maxnreg__(kLaunchRegisters) fused_experts(const __grid_constan
 
 Phase phase_of(const GemmParams& params, bool is_gated, int slots_in_row) {
   const GemmShape& shape = params.shape;
-  const int tiles = ceil_div(shape.n, 2 * kHalfRows);
+  const int tiles = ceil_div(shape.n, kTileRows);
   Phase phase{{},
               params.w_scales,
               params.a,
@@ -113,18 +118,20 @@ void launch_experts(const Params& params, cudaStream_t stream) {
   const Arguments args{
       {phase_of(params.up, params.layer.activation.is_gated(), slots.top_k), phase_of(params.down, false, 1)},
       params.agenda,
+      params.guessed_experts() * params.up_tiles(),
       stage_bytes(rows),
       least(down.block_k, kBlockK) / kStrip,
       params.down.out,
       params.unscaled,
       params.layer,
-      params.router != nullptr ? params.router->route : RouteParams{}};
+      params.router != nullptr && routes_itself(params.router->route) ? params.router->route : RouteParams{}};
   const int most_items = most_groups(slots) * (args.phases[kUp].tiles + args.phases[kDown].tiles);
   launch_prepare(params, stream);
   const auto kernel = has_plain_blocks(params.up.shape, down) ? fused_experts<StagedScales>
-                      : parts_of(down) == 1                   ? fused_experts<RowScales<1>>
-                      : parts_of(down) == 2                   ? fused_experts<RowScales<2>>
-                                                              : fused_experts<RowScales<kMaxParts>>;
+                      : params.up.shape.scales_columns() && down.scales_columns() ? fused_experts<FinalScales>
+                      : parts_of(down) == 1 ? fused_experts<RowScales<1>>
+                      : parts_of(down) == 2 ? fused_experts<RowScales<2>>
+                                            : fused_experts<RowScales<kMaxParts>>;
   launch(kernel, {dim3(least(most_items, params.sms)), kThreads, shared_bytes_for(rows)}, stream, args);
 }
 

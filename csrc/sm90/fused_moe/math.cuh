@@ -9,6 +9,22 @@ namespace fp8blk::sm90::fused_moe {
 // The scales of a thread's two rows of each half.
 using WeightScales = float[2][2];
 
+// Each lane has the scale of one of the warp's rows, as `scales_of_lane` says.
+__device__ __forceinline__ void share_scales(float own, WeightScales& scales) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) scales[i / 2][i % 2] = __shfl_sync(~0u, own, 8 * i + lane_index() / 4);
+}
+
+// A row's only scale multiplies its finished sums.
+template <int kValues>
+__device__ __forceinline__ void scale_sums(float own, float (&sum)[2][kValues]) {
+  WeightScales scales;
+  share_scales(own, scales);
+#pragma unroll
+  for (int i = 0; i < 2 * kValues; ++i)
+    sum[i / kValues][i % kValues] = __fmul_rn(sum[i / kValues][i % kValues], scales[i / kValues][i / 2 % 2]);
+}
+
 // Plain blocks' scales come with the stage.
 struct StagedScales {
   static constexpr int kParts = 1;
@@ -24,6 +40,33 @@ struct StagedScales {
 
   template <int kValues>
   __device__ __forceinline__ void finish(float (&)[2][kValues]) const {}
+};
+
+// For weights that both have one scale a row, which nothing waits for until the sums are finished.
+class FinalScales {
+ public:
+  static constexpr int kParts = 1;
+
+  __device__ __forceinline__ FinalScales(const Phase& phase, const Item& item, int warp)
+      : element_(phase.weight_scales.element) {
+    with_bits_type(element_, [&]<class Bits>(Bits) {
+      bits_ = *reinterpret_cast<const Bits*>(scales_of_lane(phase, item, warp));
+    });
+  }
+
+  __device__ __forceinline__ uint32_t next(const StageScales&, WeightScales& scales) const {
+    scales[0][0] = scales[0][1] = scales[1][0] = scales[1][1] = 1;
+    return 0;
+  }
+
+  template <int kValues>
+  __device__ __forceinline__ void finish(float (&sum)[2][kValues]) const {
+    scale_sums(bits_to_float(bits_, element_), sum);
+  }
+
+ private:
+  const Element element_;
+  uint32_t bits_;
 };
 
 // Any others come from global memory, some promotions ahead of their use.
@@ -47,20 +90,13 @@ class RowScales {
       for (int i = 1; i < kAhead; ++i) ready_[i - 1] = ready_[i];
     }
     ++step_;
-    share(kParts == 1 && phase_.scales_columns ? 1 : own(), scales);
+    share_scales(kParts == 1 && phase_.scales_columns ? 1 : own(), scales);
     return 0;
   }
 
-  // A row's only scale multiplies its finished sums.
   template <int kValues>
   __device__ __forceinline__ void finish(float (&sum)[2][kValues]) const {
-    if (kParts > 1 || !phase_.scales_columns) return;
-    WeightScales scales;
-    share(own(), scales);
-#pragma unroll
-    for (int i = 0; i < 2 * kValues; ++i)
-      sum[i / kValues][i % kValues] =
-          __fmul_rn(sum[i / kValues][i % kValues], scales[i / kValues][i / 2 % 2]);
+    if (kParts == 1 && phase_.scales_columns) scale_sums(own(), sum);
   }
 
  private:
@@ -68,11 +104,6 @@ class RowScales {
 
   __device__ __forceinline__ float own() const {
     return bits_to_float(ready_[0], phase_.weight_scales.element);
-  }
-
-  static __device__ __forceinline__ void share(float own, WeightScales& scales) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) scales[i / 2][i % 2] = __shfl_sync(~0u, own, 8 * i + lane_index() / 4);
   }
 
   __device__ __forceinline__ void load_ahead(int first) {

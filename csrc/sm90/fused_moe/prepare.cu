@@ -1,9 +1,13 @@
 // What comes before the fused experts, in one launch: its first CTAs sort the slots into slot groups, and the
 // others quantize the tokens. With a router, its tiles take the first ones' place.
+#include <cooperative_groups.h>
+
 #include <cub/block/block_scan.cuh>
+#include <cute/arch/cluster_sm90.hpp>
 
 #include "common/launch.cuh"
 #include "moe/expert_ids.cuh"
+#include "moe/route.cuh"
 #include "moe/router.cuh"
 #include "quantize/encode_short.cuh"
 #include "quantize/whole_rows.cuh"
@@ -223,19 +227,89 @@ struct RouterArguments {
   int router_tiles, most_groups;
   Agenda* agenda;
   Tokens tokens;
+  bool is_guessing;
 };
 
+// A guessing CTA of the fused experts claims an item, and loads weights, before its wait. So no later kernel
+// may then start until all earlier ones have ended and the agenda is clear.
 template <Element kElement>
 __global__ void __launch_bounds__(kRouterThreads, 2)
     prepare_routed_experts(const __grid_constant__ RouterArguments args) {
-  let_next_kernel_start();
   const int cta = int(blockIdx.x) - args.router_tiles;
+  if (cta == 0 && args.is_guessing) {
+    wait_for_previous_kernel();
+    if (threadIdx.x == 0) args.agenda->next_item = 0, __threadfence();
+    __syncthreads();
+  }
+  let_next_kernel_start();
   if (cta < 0) return SmallRouterTile::compute<kElement>(args.router, blockIdx.x);
   quantize_tokens<kElement, /*kPlainBlocks=*/true>(args.tokens, cta);
-  if (cta > 0) return;
+  if (cta > 0 || args.is_guessing) return;
   for (int i = threadIdx.x; i < args.most_groups; i += kRouterThreads)
     clear_counts(args.agenda->slot_group(i));
   if (threadIdx.x == 0) args.agenda->next_item = 0;
+}
+
+// One cluster. Each CTA's first warp lays the slot groups out, in the order of their ids, and each of its
+// others routes a token.
+template <int kPerLane>
+__global__ void __launch_bounds__(32 * (1 + kMaxTokensOfRoutingCta), 1)
+    route_and_list_groups(const __grid_constant__ RouteParams route, const __grid_constant__ Arguments args,
+                          int guessed_experts) {
+  __shared__ __align__(16) int totals[32 * kPerLane];  // each id's slots, counted in the first CTA
+  __shared__ int2 rows_and_first_group[32 * kPerLane];
+  const auto cluster = cooperative_groups::this_cluster();
+  const Slots& slots = args.slots;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int token = (warp - 1) * gridDim.x + blockIdx.x, slot = token * route.top_k + lane;
+  const bool has_token = warp > 0 && token < route.tokens;
+  int* const first_totals = cluster.map_shared_rank(totals, 0);
+  let_next_kernel_start();
+  for (int id = threadIdx.x; id < 32 * kPerLane; id += blockDim.x) totals[id] = 0;
+  cluster.sync();
+  wait_for_previous_kernel();
+
+  const int id = has_token ? choose_experts<kPerLane>(route, token) : -1;
+  const int expert = slots.expert_map.data != nullptr ? mapped_expert(slots, id) : id;
+  const int rank = expert >= 0 ? atomicAdd(first_totals + id, 1) : -1;
+  cluster.barrier_arrive();
+  if (has_token) {
+    store_choices(route, token, id);
+    if (lane < route.top_k) slots.rows[slot] = expert >= 0 ? slot : -1;
+  }
+  cluster.barrier_wait();
+
+  if (warp == 0) {
+    int rows[kPerLane], groups[kPerLane], end = 0;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const int own_id = lane * kPerLane + i;
+      rows[i] = first_totals[own_id];
+      end += groups[i] = max(((rows[i] - 1) >> args.group_shift) + 1, own_id < guessed_experts);
+    }
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int earlier = __shfl_up_sync(~0u, end, distance);
+      if (lane >= distance) end += earlier;
+    }
+    if (lane == 31 && blockIdx.x == 0) args.agenda->slot_groups = end;
+#pragma unroll
+    for (int i = kPerLane - 1; i >= 0; --i)
+      rows_and_first_group[lane * kPerLane + i] = {rows[i], end -= groups[i]};
+  }
+  __syncthreads();
+  cute::cluster_arrive_relaxed();
+  if (expert >= 0) {
+    const int2 listed = rows_and_first_group[id];
+    if (rank == 0) open_groups(args, listed.y, expert, listed.x);
+    put_slot(args, (listed.y << args.group_shift) + rank, slot);
+  }
+  for (int i = threadIdx.x; blockIdx.x == 0 && i < guessed_experts; i += blockDim.x) {
+    const int2 listed = rows_and_first_group[i];
+    if (listed.x == 0) args.agenda->slot_group(listed.y).rows = 0;
+  }
+  __syncwarp();
+  cute::cluster_wait();  // the first CTA must stay until its totals have been read
 }
 
 }  // namespace
@@ -244,11 +318,21 @@ void launch_prepare(const Params& params, cudaStream_t stream) {
   const Slots& slots = params.layer.slots;
   if (params.router != nullptr) {
     const RouterParams& router = params.router->product;
-    const RouterArguments args{router, int(SmallRouterTile::count(router)), most_groups(slots), params.agenda,
-                               tokens_of(params, kRouterThreads)};
-    return launch(router.x.element == Element::kBFloat16 ? prepare_routed_experts<Element::kBFloat16>
-                                                         : prepare_routed_experts<Element::kFloat16>,
-                  {dim3(args.router_tiles + args.tokens.ctas(kRouterThreads)), kRouterThreads}, stream, args);
+    const RouterArguments args{
+        router,        int(SmallRouterTile::count(router)), most_groups(slots),
+        params.agenda, tokens_of(params, kRouterThreads),   params.guessed_experts() > 0};
+    launch(router.x.element == Element::kBFloat16 ? prepare_routed_experts<Element::kBFloat16>
+                                                  : prepare_routed_experts<Element::kFloat16>,
+           {dim3(args.router_tiles + args.tokens.ctas(kRouterThreads)), kRouterThreads}, stream, args);
+    const RouteParams& route = params.router->route;
+    if (routes_itself(route)) return;
+    const int ctas = params.largest_cluster;
+    return with_experts_per_lane<kMaxSelfRoutedExperts / 32>(route.experts, [&](auto per_lane) {
+      launch(route_and_list_groups<decltype(per_lane)::value>,
+             {dim3(ctas), 32 * (1 + ceil_div(route.tokens, ctas)), 0, ctas}, stream, route,
+             Arguments{slots, params.agenda, std::countr_zero(unsigned(group_slots(slots.tokens)))},
+             params.guessed_experts());
+    });
   }
   // A small CTA starts beside the kernel before it.
   const int threads = slots.tokens * slots.top_k <= 256 * kMaxBatch ? 256 : kMaxThreads;

@@ -9,7 +9,7 @@ namespace fp8blk::sm90::fused_moe {
 
 constexpr int kMathWarps = 8, kGatherThreads = 64, kThreads = 32 * (kMathWarps + 2) + kGatherThreads;
 constexpr int kItemSlots = 4, kStages = 4;
-constexpr int kHalfRows = 128, kHalfBytes = kHalfRows * kBlockK;
+constexpr int kHalfRows = kTileRows / 2, kHalfBytes = kHalfRows * kBlockK;
 constexpr int kStagedPitch = 2 * 2 * kHalfRows + 16;  // the padding keeps stmatrix's rows in different banks
 
 // One of the two products. The halves of the first's tiles are gate and up if it has both, and otherwise
@@ -28,6 +28,7 @@ enum PhaseIndex { kUp, kDown, kDone };
 struct Arguments {
   Phase phases[2];
   Agenda* agenda;
+  int guessed_items;  // the first ones, whose weights may be loaded before the wait
   int stage_bytes;
   int group_lanes;  // strips in a group of activations, or in a K block of one
   View products, unscaled;
@@ -56,6 +57,7 @@ struct Choices {
 struct alignas(1024) Header {
   Barrier item_full[kItemSlots], item_free[kItemSlots];
   Barrier stage_full[kStages], stage_free[kStages];
+  Barrier guess_full[kStages];
   Item items[kItemSlots];
   StageScales scales[kStages];
   Choices choices;

@@ -1,4 +1,4 @@
-"""Humming's MXFP4 layers. Each function does what a server does once, and returns the call to time."""
+"""Humming's MXFP4 and FP8 layers. A function does what a server does once, and returns the call to time."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -30,16 +30,21 @@ class _Layer:
         from humming.layer import HummingLayer
         from humming.tune import get_heuristics_config
 
+        is_fp8 = codes.dtype == torch.float8_e4m3fn  # in blocks of 128 x 128, with fp32 scales
         with codes.device:
             self.module = HummingLayer(
                 shape_n=codes.shape[-2],
-                shape_k=2 * codes.shape[-1],
-                weight_config={"quant_method": "mxfp4"},
+                shape_k=codes.shape[-1] * (1 if is_fp8 else 2),
+                weight_config=MODES["H-group"] | {"group_size_n": 128}
+                if is_fp8
+                else {"quant_method": "mxfp4"},
                 input_config=dict(MODES[mode]),
                 num_experts=len(codes) if codes.dim() == 3 else None,
                 torch_dtype=torch.bfloat16,
             )
-        self.module.load_from_tensors({"weight": codes, "weight_scale": exponents})
+        self.module.load_from_tensors(
+            {"weight": codes.view(torch.int32) if is_fp8 else codes, "weight_scale": exponents}
+        )
         self.module.transform()
         tuning = get_heuristics_config(self.module.humming_config, shape_m=rows, gemm_type=gemm_type)
         self.tile_rows = tuning["block_shape"][0]

@@ -20,6 +20,7 @@ SUITES = (
     "training",
     "mxfp4",
     "routed_moe",
+    "narrow_experts",
     "memory",
     "drop_in",
     "triton_backends",

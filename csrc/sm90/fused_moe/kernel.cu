@@ -12,7 +12,7 @@
 //   buffer        is ready at                                           is free at
 //   item          item_full: the claiming warp                          item_free: every other warp
 //   stage         stage_full: TMA, the scale warp, each gather thread   stage_free: the math warps
-//   guessed stage  guess_full: TMA
+//   its guess     guess_full: TMA, for a first item's weights           the claiming warp passes it on
 //   activations   SlotGroup::activated, in global memory
 #include <cutlass/arch/reg_reconfig.h>
 

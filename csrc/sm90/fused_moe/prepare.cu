@@ -1,5 +1,6 @@
-// What comes before the fused experts, in one launch: its first CTAs sort the slots into slot groups, and the
-// others quantize the tokens. With a router, its tiles take the first ones' place.
+// The launch before the fused experts: its first CTAs sort the slots into slot groups, and the others
+// quantize the tokens. With a router, its tiles take the first ones' place, and a cluster may then route and
+// sort.
 #include <cooperative_groups.h>
 
 #include <cub/block/block_scan.cuh>

@@ -2,7 +2,8 @@
 // reached.
 #include <stdexcept>
 
-#include "sm90/mxfp4_gemm/gemm.h"
+#include "sm90/mxfp4_gemm/decode/gemm.h"
+#include "sm90/mxfp4_gemm/prefill/gemm.h"
 
 namespace fp8blk::sm90::mxfp4 {
 
@@ -11,6 +12,27 @@ void launch_product(const GemmParams&, const Tokens&, const Exchange&, const Pla
 }
 
 void launch_experts(const ExpertsParams&, const ExpertsPlan&, cudaStream_t) {
+  throw std::logic_error("this build has no sm90 kernels");
+}
+
+void decode::launch_product(const GemmParams&, Tokens, const Plan&, cudaStream_t) {
+  throw std::logic_error("this build has no sm90 kernels");
+}
+
+void prefill::launch_make_records(const GemmParams&, const Preparation&, bool, cudaStream_t) {
+  throw std::logic_error("this build has no sm90 kernels");
+}
+
+void prefill::launch_upconvert(const GemmParams&, const Preparation&, const View&, const View&,
+                               cudaStream_t) {
+  throw std::logic_error("this build has no sm90 kernels");
+}
+
+void prefill::launch_list_row_tiles(const GemmParams&, const RowTiles&, cudaStream_t) {
+  throw std::logic_error("this build has no sm90 kernels");
+}
+
+void prefill::launch_product(const GemmParams&, const Plan&, const Preparation&, cudaStream_t) {
   throw std::logic_error("this build has no sm90 kernels");
 }
 

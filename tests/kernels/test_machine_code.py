@@ -142,6 +142,14 @@ def test_the_mxfp4_kernels_keep_their_sums_in_registers_and_await_wgmmas_togethe
         assert count(code, "QGMMA") >= batch * count(code, "WARPGROUP.DEPBAR") > 0, variant
 
 
+@pytest.mark.parametrize("kernel", ["6decode12mxfp4_decode", "7prefill13mxfp4_prefill"])
+def test_the_mxfp4_kernels_for_few_and_many_rows_do_so_too(kernel):
+    for name, text in listings("90a", [name for name in kernel_names("90a") if kernel in name]).items():
+        code = text.splitlines()
+        assert count(mainloop(code), "STL") + count(mainloop(code), "LDL") == 0, name
+        assert count(code, "QGMMA") == 4 * count(code, "WARPGROUP.DEPBAR") > 0, name
+
+
 def test_no_buffer_of_scales_is_freed_before_it_has_been_read():
     """An arrival overtakes loads, which then get the next copy's scales: see `warp_arrive_after`."""
     names = [

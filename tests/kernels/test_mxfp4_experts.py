@@ -1,4 +1,4 @@
-"""The sm90 kernel for MXFP4 weights, in `moe`."""
+"""The sm90 kernels for MXFP4 weights, in `moe`."""
 
 import math
 
@@ -61,11 +61,21 @@ def test_wide_experts_get_their_tokens_sorted():
     layer.check()
 
 
+@pytest.mark.parametrize("tokens", [2, 200, 1000])
+def test_large_tokens_and_tiny_weights(tokens):
+    """The first product gives about 1e18 from tokens of 1e36, and the second gets activations of 1e36."""
+    layer = Layer(tokens, 4, 2, 1024, 384)
+    layer.x *= 1e37
+    layer.w13 = random_mxfp4(4, 768, 1024, device="cuda", exponents=(60, 63))
+    layer.w2 = random_mxfp4(4, 1024, 384, device="cuda", exponents=(5, 8))
+    layer.check()
+
+
 def test_float32_tokens():
     Layer(20, 6, 3, 256, 128, torch.float32).check()
 
 
-@pytest.mark.parametrize("tokens", [2, 40, 500])
+@pytest.mark.parametrize("tokens", [2, 40, 500, 4000])
 def test_ids_that_repeat_or_name_no_expert(tokens):
     layer = Layer(tokens, 64, 6, 1024, 256)
     layer.ids = torch.randint(-2, 2, layer.ids.shape, device="cuda").int()
@@ -75,7 +85,7 @@ def test_ids_that_repeat_or_name_no_expert(tokens):
     assert not layer.run().any()
 
 
-@pytest.mark.parametrize("tokens", [2, 300])
+@pytest.mark.parametrize("tokens", [2, 200, 1000])
 def test_exponents_far_apart(tokens):
     layer = Layer(tokens, 4, 2, 1024, 384)
     layer.w13 = random_mxfp4(4, 768, 1024, device="cuda", exponents=(100, 129))
@@ -83,7 +93,7 @@ def test_exponents_far_apart(tokens):
     layer.check()
 
 
-@pytest.mark.parametrize("tokens", [2, 300])
+@pytest.mark.parametrize("tokens", [2, 200, 1000])
 @pytest.mark.parametrize(
     "keywords",
     [
@@ -158,7 +168,7 @@ def test_replays_give_the_same_bits(tokens):
         assert all(torch.equal(out, expected) for out in outs)
 
 
-@pytest.mark.parametrize("tokens", [4, 300])
+@pytest.mark.parametrize("tokens", [4, 200, 1000])
 def test_nan_stays_in_its_token(tokens):
     layer = Layer(tokens, 4, 2, 1024, 192)
     clean = layer.run()

@@ -1,4 +1,4 @@
-"""The sm90 kernel for MXFP4 weights, in the products."""
+"""The sm90 kernels for MXFP4 weights, in the products."""
 
 import math
 
@@ -7,13 +7,29 @@ import torch
 
 import fp8blk
 from support import oracle
+from support.example_calls import raw
 from support.guard_bands import guarded
-from support.mxfp4_weights import BLOCK, random_mxfp4
+from support.mxfp4_weights import BLOCK, mxfp4_values, random_mxfp4
 from support.operands import FLOATS, STRIDINGS, random_operand, restrided, spoil, stored_as
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("native_sm90")]
 
 TOKENS = [1, 9, 31, 64, 90, 111, 128, 300]
+
+# Rows and settings that take a dense product of some hundred weights to each kernel.
+KERNELS = {
+    "decode, few rows": (6, {}),
+    "decode": (200, {"num_sms": 12}),
+    "prefill": (1000, {"num_sms": 2}),
+    "general": (200, {"batch_invariant": True}),
+}
+
+
+@pytest.fixture(params=KERNELS)
+def rows(request):
+    count, settings = KERNELS[request.param]
+    with fp8blk.config(**settings):
+        yield count
 
 
 def tokens(*shape, group=128):
@@ -59,13 +75,67 @@ def test_each_weight_comes_out_exactly(m, spread):
         assert torch.equal(out.double(), w.values.T[columns])
 
 
+@pytest.mark.parametrize("m", [2, 16, 32, 60, 128, 250, 1100])
+@pytest.mark.parametrize(("n", "k"), [(4096, 7168), (24576, 1536), (2050, 14336)])
+def test_layers_of_real_size(m, n, k):
+    """Their rings of stages go round, and their sums wait where the stages were."""
+    x, w, bias = torch.randn(m, k, device="cuda").bfloat16(), weight(n, k), torch.randn(n, device="cuda")
+    out = checked(fp8blk.linear, x=x, w=w.codes, w_scales=w.scales, bias=bias)
+    oracle.assert_product(out, quantized(x), w.values, bias)
+    oracle.assert_same_bits(out, fp8blk.gemm(*fp8blk.quantize(x), *w[:2], bias, block_size=BLOCK))
+
+
 @pytest.mark.parametrize("group", [128, 32])
-def test_the_ends_of_the_exponents_range(group):
-    w = weight(256, 256, exponents=(0, 253))
-    codes = torch.eye(256, device="cuda").to(torch.float8_e4m3fn)
-    scales = torch.ones(256, 256 // group, device="cuda")
+def test_the_ends_of_the_exponents_range(rows, group):
+    w, columns = weight(256, 1024, exponents=(0, 253)), torch.randint(1024, (rows,), device="cuda")
+    codes = torch.eye(1024, device="cuda")[columns].to(torch.float8_e4m3fn)
+    scales = torch.ones(rows, 1024 // group, device="cuda")
     out = fp8blk.gemm(codes, scales, *w[:2], block_size=BLOCK, out_dtype=torch.float32)
-    assert torch.equal(out.double(), w.values.T)
+    assert torch.equal(out.double(), w.values.T[columns])
+
+
+@pytest.mark.parametrize(("size", "exponent"), [(1e37, 2), (1e37, 100), (1e-9, 240)])
+def test_tokens_and_weights_whose_sizes_cancel(rows, size, exponent):
+    x = torch.randn(rows, 2048, device="cuda").bfloat16()
+    x[:: 2 if size > 1 else 1] *= size
+    w = weight(300, 2048, exponents=(exponent, exponent + 3))
+    out, large = fp8blk.linear(x, *w[:2], block_size=BLOCK), slice(None, None, 2)
+    oracle.assert_product(out[large], quantized(x)[large], w.values)
+    given = fp8blk.gemm(*fp8blk.quantize(x), *w[:2], block_size=BLOCK)
+    oracle.assert_product(given[large], quantized(x)[large], w.values)
+
+
+@pytest.mark.parametrize("n", [600, 1027])
+def test_thousands_of_rows(n):
+    """The FP8 kernel takes them, but for the weights whose exponents its blocks cannot hold."""
+    x, (codes, scales, _) = torch.randn(6100, 2080, device="cuda").bfloat16(), weight(n, 2080)
+    codes[::7, :16], scales[::7, 0], scales[20, 9] = 0x88, 0, 255
+    bias, sizes = torch.randn(n, device="cuda"), torch.ones(n, device="cuda")
+    for small in ([], [300, n - 1]):
+        scales[small, 1:] -= 30
+        sizes[small], bias[small] = 2.0**30, 0
+        out = checked(fp8blk.linear, x=x, w=codes, w_scales=scales, bias=bias)
+        assert out[:, 20].isnan().all()
+        values = mxfp4_values(codes, scales) * sizes[:, None]
+        oracle.assert_product((out * sizes.bfloat16())[:, 21:], quantized(x), values[21:], bias[21:])
+        oracle.assert_product(out[:, :20], quantized(x), values[:20], bias[:20])
+
+
+def test_tiny_given_scales(rows):
+    a, w = tokens(rows, 2048), weight(300, 2048, exponents=(235, 238))
+    out = fp8blk.gemm(a.codes, a.scales * 2.0**-108, *w[:2], block_size=BLOCK)
+    oracle.assert_product(out, a.values * 2.0**-108, w.values)
+
+
+def test_groups_of_zeros_and_rows_of_other_sizes(rows):
+    """Quantizers give a group of zeros the least exponent, and a dead neuron is far smaller than the rest."""
+    x, (codes, scales, _) = torch.randn(rows, 2880, device="cuda").bfloat16(), weight(300, 2880)
+    codes[::7, :16], scales[::7, 0], codes[130:, 640:704], scales[130:, 40:44] = 0x88, 0, 0, 0
+    scales[5::64, 1:40] -= 30
+    scales[5::64, 44:] -= 30
+    out = fp8blk.linear(x, codes, scales, block_size=BLOCK)
+    sizes = torch.where(torch.arange(300, device="cuda") % 64 == 5, 2.0**30, 1)
+    oracle.assert_product(out * sizes.bfloat16(), quantized(x), mxfp4_values(codes, scales) * sizes[:, None])
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -79,8 +149,8 @@ def test_linear_gives_the_bits_of_quantize_and_gemm(dtype, m, k):
         oracle.assert_same_bits(out, fp8blk.gemm(*a, *w[:2], block_size=BLOCK, out_dtype=dtype))
 
 
-def test_a_static_input_scale():
-    x, w, scale = torch.randn(9, 320, device="cuda").bfloat16(), weight(64, 320), 2.0**-8
+def test_a_static_input_scale(rows):
+    x, w, scale = torch.randn(rows, 1088, device="cuda").bfloat16(), weight(300, 1088), 2.0**-8
     out = fp8blk.linear(x, *w[:2], block_size=BLOCK, input_scale=torch.tensor(scale, device="cuda"))
     codes = oracle.nearest_codes(x.double() / scale).view(torch.float8_e4m3fn)
     oracle.assert_product(out, codes.double() * scale, w.values)
@@ -88,18 +158,33 @@ def test_a_static_input_scale():
 
 @pytest.mark.parametrize("striding", STRIDINGS)
 @pytest.mark.parametrize("scale_dtype", [torch.float8_e8m0fnu, torch.int32])
-def test_any_strides(striding, scale_dtype):
-    x, w = torch.randn(40, 960, device="cuda").half(), weight(200, 960)
+def test_any_strides(rows, striding, scale_dtype):
+    x, w = torch.randn(rows, 960, device="cuda").half(), weight(200, 960)
     scales = stored_as(torch.exp2(w.scales.float() - 127), scale_dtype)
     codes = restrided(w.codes, striding).view(torch.float4_e2m1fn_x2)
     out = fp8blk.linear(restrided(x, striding), codes, restrided(scales, striding), block_size=BLOCK)
     oracle.assert_product(out, quantized(x), w.values)
 
 
-@pytest.mark.parametrize("group", [128, 32])
-@pytest.mark.parametrize("most", [7, 50, 290])
+@pytest.mark.parametrize("scale_dtype", [torch.float32, torch.uint8])
+@pytest.mark.parametrize("layout", ["contiguous", "tma"])
+def test_any_scales_of_the_tokens(rows, scale_dtype, layout):
+    a = random_operand(rows, 1190, device="cuda", block_size=(1, 128), scale_dtype=scale_dtype)
+    w = weight(301, 1190)
+    oracle.assert_product(gemm(a._replace(scales=restrided(a.scales, layout)), w), a.values, w.values)
+
+
+def test_a_stack_of_weights(rows):
+    x, w = torch.randn(rows, 2, 1024, device="cuda").half(), weight(2, 136, 1024)
+    bias = torch.randn(2, 136, device="cuda")
+    out = checked(fp8blk.linear, x=x, w=w.codes, w_scales=w.scales, bias=bias)
+    for e in range(2):
+        oracle.assert_product(out[:, e], quantized(x[:, e]), w.values[e], bias[e])
+
+
+@pytest.mark.parametrize(("group", "most"), [(128, 7), (128, 50), (128, 290), (128, 900), (32, 7), (32, 290)])
 def test_experts_products(group, most):
-    experts, n, k = 37, 328, 640
+    experts, n, k = 37, 456, 1152
     w, a = weight(experts, n, k), tokens(experts, most, k, group=group)
     batched = gemm(a._replace(codes=a.codes.transpose(0, 1), scales=a.scales.transpose(0, 1)), w, fp8blk.bmm)
     counts = torch.randint(most + 1, (experts,), dtype=torch.int32, device="cuda")
@@ -115,11 +200,26 @@ def test_experts_products(group, most):
         oracle.assert_product(masked[e, :count], a.values[e, :count], w.values[e], note="masked")
 
 
-def test_counts_out_of_range_are_clamped():
-    w, a = weight(3, 64, 256), tokens(3, 20, 256)
-    counts = torch.tensor([-5, 1 << 30, 20], dtype=torch.int32, device="cuda")
-    oracle.assert_product(gemm(a, w, fp8blk.masked_gemm, masked_m=counts)[1], a.values[1], w.values[1])
-    gemm(tokens(20, 256), w, fp8blk.grouped_gemm, offsets=counts)
+@pytest.mark.parametrize("m", [20, 4000])
+def test_counts_out_of_range_are_clamped(m):
+    w, a = weight(4, 256, 1024), tokens(4, m, 1024)
+    counts = torch.tensor([-5, 1 << 30, 0, m], dtype=torch.int32, device="cuda")
+    with fp8blk.config(num_sms=2):
+        out = gemm(a, w, fp8blk.masked_gemm, masked_m=counts, expected_m=m)
+        gemm(tokens(m, 1024), w, fp8blk.grouped_gemm, offsets=counts)
+    oracle.assert_product(out[1], a.values[1], w.values[1])
+
+
+@pytest.mark.parametrize("ids", ["in runs", "alternating"])
+def test_rows_that_name_their_experts(rows, ids):
+    a, w = tokens(rows, 1024), weight(2, 256, 1024)
+    places = torch.arange(rows, dtype=torch.int32, device="cuda")
+    layout = places % 3 - 1 if ids == "alternating" else places * 2 // rows
+    out = torch.full((rows, 256), math.nan, dtype=torch.bfloat16, device="cuda")
+    raw("_padded_gemm_into")(out, *a[:2], *w[:2], layout, None, True, None, block_size=BLOCK)
+    assert not out[layout < 0].any()
+    for e in range(2):
+        oracle.assert_product(out[layout == e], a.values[layout == e], w.values[e])
 
 
 @pytest.mark.parametrize("group", [128, 32])
@@ -147,9 +247,8 @@ def test_replays_give_the_same_bits(m):
         assert all(torch.equal(out, outs[0]) for out in outs)
 
 
-@pytest.mark.parametrize("m", [6, 200])
-def test_nan_stays_in_its_row_and_column(m):
-    x, w = torch.randn(m, 4096, device="cuda").bfloat16(), weight(130, 4096)
+def test_nan_stays_in_its_row_and_column(rows):
+    x, w = torch.randn(rows, 4096, device="cuda").bfloat16(), weight(130, 4096)
     clean = fp8blk.linear(x, *w[:2], block_size=BLOCK)
     x[1, 5], x[4, 4000], w.scales[129, 77] = math.nan, math.inf, 255
     out = fp8blk.linear(x, *w[:2], block_size=BLOCK)

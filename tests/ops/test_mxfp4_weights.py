@@ -5,6 +5,7 @@ import torch
 
 import fp8blk
 from support import oracle
+from support.example_calls import raw
 from support.mxfp4_weights import BLOCK, random_mxfp4
 from support.operands import STRIDINGS, random_operand, restrided
 
@@ -104,3 +105,44 @@ def test_fakes_give_the_real_results_shapes(device):
     ops, checks = torch.ops.fp8blk, "test_faketensor"
     torch.library.opcheck(ops.linear, (x, *w[:2]), {"block_size": BLOCK}, test_utils=checks)
     torch.library.opcheck(ops.dequantize_weight, (*w[:2], BLOCK), test_utils=checks)
+
+
+@pytest.mark.parametrize("group", [32, 128])
+@pytest.mark.parametrize("biased", [False, True])
+def test_gemm_silu_mul_quantize_gives_the_bits_of_its_two_steps(device, group, biased):
+    a, w = activations(21, 256, device=device, group=group), random_mxfp4(192, 256, device=device)
+    bias = torch.randn(192, device=device) if biased else None
+    product = fp8blk.gemm(*a[:2], *w[:2], bias, block_size=BLOCK)
+    oracle.assert_product(product, a.values, w.values, bias)
+    got = fp8blk.gemm_silu_mul_quantize(*a[:2], *w[:2], bias, block_size=BLOCK)
+    for part, expected in zip(got, fp8blk.silu_mul_quantize(product, group_size=BLOCK[1]), strict=True):
+        oracle.assert_same_bits(part, expected)
+
+
+@pytest.mark.parametrize("group", [32, 128])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_products_into_the_callers_tensor(device, group, dtype):
+    w, a = random_mxfp4(2, 40, 256, device=device), activations(2, 6, 256, device=device, group=group)
+    counts = torch.tensor([6, 4], dtype=torch.int32, device=device)
+    ids = torch.tensor([0] * 6 + [1] * 4 + [-1] * 2, dtype=torch.int32, device=device)
+    buffer = torch.full((4, 2, 6, 48), 7, dtype=dtype, device=device)
+    dense, batched, masked, padded = buffer[..., :40]
+    for e in range(2):
+        raw("_gemm_into")(dense[e], a.codes[e], a.scales[e], w.codes[e], w.scales[e], block_size=BLOCK)
+    raw("_bmm_into")(*(part.transpose(0, 1) for part in (batched, *a[:2])), *w[:2], block_size=BLOCK)
+    raw("_masked_gemm_into")(masked, *a[:2], *w[:2], counts, 5, block_size=BLOCK)
+    rows = (part.flatten(0, 1) for part in (padded, *a[:2]))
+    raw("_padded_gemm_into")(*rows, *w[:2], ids, None, True, None, block_size=BLOCK)
+    for e, count in enumerate(counts.tolist()):
+        for out in (dense[e], batched[e], masked[e, :count], padded[e, :count]):
+            oracle.assert_product(out, a.values[e, : len(out)], w.values[e])
+    assert (buffer[..., 40:] == 7).all() and (masked[1, 4:] == 7).all() and not padded[1, 4:].any()
+
+
+def test_moe_into_the_callers_tensor(device):
+    w13, w2 = random_mxfp4(3, 128, 128, device=device), random_mxfp4(3, 128, 64, device=device)
+    x, ids = torch.randn(5, 128, device=device).bfloat16(), torch.randint(3, (5, 2), device=device)
+    arguments = (x, *w13[:2], *w2[:2], ids, torch.rand(5, 2, device=device))
+    out = torch.empty_like(x)
+    fp8blk.moe(*arguments, block_size=BLOCK, out=out)
+    oracle.assert_same_bits(out, fp8blk.moe(*arguments, block_size=BLOCK))

@@ -238,8 +238,8 @@ def _mxfp4_calls(device):
         exponents[..., 0, -1] -= 20  # its slab takes the slow ways
         return {name: codes, f"{name}_scales": exponents, "block_size": BLOCK}
 
-    def linear(m, k, dtype):
-        return {"x": torch.randn(m, k, device=device).to(dtype)} | weight("w", 200, k)
+    def linear(m, n, k, dtype):
+        return {"x": torch.randn(m, k, device=device).to(dtype)} | weight("w", n, k)
 
     def gemm():
         a = random_operand(70, 330, device=device, block_size=BLOCK)
@@ -252,9 +252,19 @@ def _mxfp4_calls(device):
         )
 
     yield KernelCall("MXFP4 in fine groups", "gemm", gemm)
-    for (m, k), dtype in zip([(3, 4096), (40, 576), (130, 330)], FLOATS, strict=True):
-        yield KernelCall(f"MXFP4 linear, M {m}", "linear", functools.partial(linear, m, k, dtype))
-    for tokens, dtype in [(1, torch.bfloat16), (60, torch.float16), (250, torch.bfloat16)]:
+    for index, (kernel, shape, settings) in enumerate(
+        [
+            ("decode", (3, 200, 4096), {}),
+            *(("decode", (m, 200, 576), {"num_sms": 2}) for m in (13, 30, 60)),
+            ("decode", (120, 190, 576), {"num_sms": 1}),
+            ("general", (130, 200, 330), {"batch_invariant": True}),
+            ("prefill", (250, 250, 1990), {"num_sms": 2}),
+            ("FP8", (1000, 520, 2048), {"num_sms": 2}),
+        ]
+    ):
+        arguments = functools.partial(linear, *shape, FLOATS[index % len(FLOATS)])
+        yield KernelCall(f"MXFP4 linear, M {shape[0]}, {kernel} kernel", "linear", arguments, settings)
+    for tokens, dtype in zip((1, 60, 250, 450), (torch.bfloat16, torch.float16) * 2, strict=True):
         yield KernelCall(f"MXFP4 experts, {tokens} tokens", "moe", functools.partial(moe, tokens, dtype))
 
 

@@ -84,7 +84,8 @@ __device__ __forceinline__ void activate_block(const Arguments& args, const Item
       if constexpr (kValues == kStrip) *reinterpret_cast<uint4*>(codes) = made.codes;
       if constexpr (kValues == kRun) *reinterpret_cast<uint32_t*>(codes) = made.codes.x;
       if (lane == 0)
-        *reinterpret_cast<float*>(hidden.scales.at(0, item.row + row, first / kBlockK)) = made.scale;
+        *reinterpret_cast<float*>(hidden.scales.at(0, item.row + row, first / kBlockK)) =
+            made.scale * power_of_two(-hidden.shift);
     }
   }
 }

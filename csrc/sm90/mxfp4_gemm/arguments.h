@@ -11,13 +11,12 @@ namespace fp8blk::sm90::mxfp4 {
 // One product. A tile's weights are two halves, each loaded by itself.
 struct Phase {
   CUtensorMap weight_map, token_map, out_map;
-  View exponents;
+  Exponents exponents;
   Tokens tokens;
   View bias, out;
   float* exchange;
-  int n, blocks, groups;     // `groups` counts a weight's exponents
+  int n, blocks;
   int tile_step, half_step;  // in weights. The halves are neighbours, or gate and up
-  int exponent_bytes;        // that one load may take: 4, 2 or 1
   int box_rows;              // of token_map, or 0 if the tokens are gathered
   int splits, sums_in_part;
   bool has_out_map;

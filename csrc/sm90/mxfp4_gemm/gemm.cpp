@@ -6,14 +6,6 @@ namespace {
 
 constexpr int kLeastClaimBlocks = 4;  // finding a claim takes two trips to L2
 
-// How many neighbouring exponents one aligned load can take, in every row.
-int exponent_bytes(const View& exponents, int groups) {
-  if (exponents.column_stride != bytes_of(exponents.element)) return 1;
-  const int64_t bits =
-      reinterpret_cast<uintptr_t>(exponents.data) | exponents.row_stride | exponents.batch_stride | groups;
-  return bits % 4 == 0 ? 4 : bits % 2 == 0 ? 2 : 1;
-}
-
 // All but the tokens' map, and what only experts have.
 Phase phase_of(const GemmParams& params, const Tokens& tokens, float* exchange, const Plan& plan) {
   const GemmShape& shape = params.shape;
@@ -22,10 +14,10 @@ Phase phase_of(const GemmParams& params, const Tokens& tokens, float* exchange, 
   encode_tensor_map(phase.weight_map, params.w,
                     {CU_TENSOR_MAP_DATA_TYPE_UINT8, shape.k / 2, shape.n, shape.batches, kBlockK / 2,
                      variant.weights() / 2, CU_TENSOR_MAP_SWIZZLE_64B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
-  phase.exponents = params.w_scales, phase.tokens = tokens, phase.bias = params.bias, phase.out = params.out;
-  phase.n = shape.n, phase.blocks = shape.k_blocks(), phase.groups = ceil_div(shape.k, kGroup);
+  phase.exponents = Exponents(params), phase.tokens = tokens, phase.bias = params.bias,
+  phase.out = params.out;
+  phase.n = shape.n, phase.blocks = shape.k_blocks();
   phase.tile_step = variant.weights(), phase.half_step = variant.weights() / 2;
-  phase.exponent_bytes = exponent_bytes(phase.exponents, phase.groups);
   phase.exchange = exchange, phase.splits = plan.splits, phase.sums_in_part = plan.sums_in_part();
   phase.by_splits = Divisor(plan.splits);
   return phase;

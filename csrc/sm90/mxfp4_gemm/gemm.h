@@ -1,4 +1,4 @@
-// The host's side of the sm90 kernel for MXFP4 weights (kernel.cuh). Every size is at least 1.
+// The host's side of the general sm90 kernel for MXFP4 weights (kernel.cuh). Every size is at least 1.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -8,11 +8,35 @@
 
 namespace fp8blk::sm90::mxfp4 {
 
+// A weight's exponents.
+struct Exponents {
+  Exponents() = default;
+  explicit Exponents(const GemmParams& params)
+      : view(params.w_scales), rows(params.shape.n), groups(ceil_div(params.shape.k, kGroup)) {
+    const int64_t bits =
+        reinterpret_cast<uintptr_t>(view.data) | view.row_stride | view.batch_stride | groups;
+    const bool dense = view.column_stride == bytes_of(view.element);
+    piece_bytes = dense && bits % 4 == 0 ? 4 : dense && bits % 2 == 0 ? 2 : 1;
+  }
+
+  View view;
+  int rows, groups;
+  int piece_bytes;  // that one aligned load can take, in every row
+};
+
 // Tokens as the kernel takes them: rows of whole K blocks, whose codes lie in the order of token_order.cuh,
 // and fp32 scales for all of their groups.
 struct Tokens {
   View codes, scales;
+  // Sums that are relative to a weight's exponent must not overflow. The quantizer's scales are never tiny,
+  // so they may be stored divided by 2 to this power. Given scales may be anything, and are stored as they
+  // are.
+  int shift = 0;
+  bool reorders_scales = false;  // among their rows, as scale_place() has them
+  View largest_scales{};         // optional, with given scales: the largest magnitude in each row
 };
+
+constexpr int kScaleShift = 48;
 
 // Where the parts of split tiles hand over their sums: Plan::exchanged_sums() floats.
 struct Exchange {

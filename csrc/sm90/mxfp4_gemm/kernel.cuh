@@ -1,5 +1,5 @@
-// The sm90 kernel for MXFP4 weights. The weights are wgmma's 64-row side, and are upconverted to e4m3 in
-// registers. Persistent CTAs work through items: the tiles of one product, or those of both products of a
+// The general sm90 kernel for MXFP4 weights. The weights are wgmma's 64-row side, and are upconverted to e4m3
+// in registers. Persistent CTAs work through items: the tiles of one product, or those of both products of a
 // layer of experts, between which the stream of weights then never pauses.
 //
 //   warp            does                                                       file
@@ -36,7 +36,7 @@ template <class T, int kWidth>
 __device__ __forceinline__ bool compute_tile(Mainloop<T>& mainloop, const Item& item, const Phase& phase,
                                              int warp) {
   Sums<kWidth> sums[T::kSlabs] = {};
-  mainloop.template run<kWidth>(sums, item, T::kGathers && phase.box_rows == 0);
+  mainloop.template run<kWidth>(sums, item, phase);
   if constexpr (kWidth <= kMostSplitTokens) {
     if (phase.splits > 1 && !exchange_sums<T, kWidth>(phase, item, sums)) return false;
   }
@@ -45,7 +45,7 @@ __device__ __forceinline__ bool compute_tile(Mainloop<T>& mainloop, const Item& 
     store_floats<T, kWidth>(phase, item, warp, sums);
     return false;
   }
-  stage_tile<T, kWidth>(phase.out.element, warp, sums);
+  stage_tile<T, kWidth>(phase.out.element, recomputed_from(warp), sums);
   return true;
 }
 
@@ -78,20 +78,21 @@ __global__ void __maxnreg__(T::kRegisters) mxfp4_gemm(const __grid_constant__ Ar
   constexpr bool kMovesRegisters = T::kMathRegisters > T::kRegisters;
   const int warp = uniform(threadIdx.x / 32);
   auto& shared = T::shared();
-  if (warp == 0) {
-    const int lane = lane_index();
-    if (lane < kItemSlots) shared.item_full[lane].init(1), shared.item_free[lane].init(T::kThreads / 32 - 1);
-    if (lane < T::kStages) shared.stage_full[lane].init(1 + 32), shared.stage_free[lane].init(T::kMathWarps);
-    if (lane < kChunkSlots) shared.chunk_full[lane].init(2), shared.chunk_free[lane].init(T::kMathWarps);
-    cutlass::arch::fence_barrier_init();
-  } else if (threadIdx.x == 32) {
+  if (warp < 3) {
+    if (cute::elect_one_sync()) {
+      if (warp == 0) init_all(shared.item_full, 1), init_all(shared.item_free, T::kThreads / 32 - 1);
+      if (warp == 1) init_all(shared.stage_full, 1 + 32), init_all(shared.stage_free, T::kMathWarps);
+      if (warp == 2) init_all(shared.chunk_full, 2), init_all(shared.chunk_free, T::kMathWarps);
+      cutlass::arch::fence_barrier_init();
+    }
+  } else if (threadIdx.x == 96) {
     prefetch_descriptor(&args.phases[kFirst].weight_map);
     if (args.has_experts()) prefetch_descriptor(&args.phases[kSecond].weight_map);
     prefetch_descriptor(&args.phases[args.has_experts() ? kSecond : kFirst].token_map);
-  } else if (threadIdx.x >= 64 && (threadIdx.x - 64) * 64 < sizeof(Arguments)) {
+  } else if (threadIdx.x >= 128 && (threadIdx.x - 128) * 64 < sizeof(Arguments)) {
     // The first use of each line of the arguments misses the constant cache.
     reinterpret_cast<volatile int*>(shared.staged)[threadIdx.x] =
-        reinterpret_cast<const int*>(&args)[(threadIdx.x - 64) * 16];
+        reinterpret_cast<const int*>(&args)[(threadIdx.x - 128) * 16];
   }
   __syncthreads();
   if (warp >= T::kMathWarps) {

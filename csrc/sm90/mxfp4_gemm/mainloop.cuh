@@ -9,36 +9,12 @@
 // Slabs are the same in every variant, so a result's bits do not depend on the variant.
 #pragma once
 
-#include "sm90/common/wgmma.cuh"
 #include "sm90/mxfp4_gemm/shared_memory.cuh"
-#include "sm90/mxfp4_gemm/upconvert.cuh"
 
 namespace fp8blk::sm90::mxfp4 {
 
-// Four values for each fragment f: value i is of the warp's weight lane / 4 + i / 2 * 8, and of the token
-// 8 f + lane % 4 * 2 + i % 2.
-template <int kWidth>
-using Sums = float[kWidth / 2];
-
-// partial (+)= 64 x 32 weights in registers times kWidth x 32 tokens, whose address is in units of 16 bytes.
-template <int kWidth>
-__device__ __forceinline__ void wgmma_from_registers(Sums<kWidth>& partial, const uint32_t (&weights)[4],
-                                                     uint32_t tokens, bool accumulate) {
-  using Code = cutlass::float_e4m3_t;
-  using Shape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::_32>;
-  using Mma = decltype(cute::SM90::GMMA::rs_op_selector<Code, Code, float, Shape>());
-  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{8 * kBlockK / 16} << 32;
-  [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
-    Mma::fma(weights[0], weights[1], weights[2], weights[3], kLayout | tokens, partial[kIndices]...,
-             accumulate ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero);
-  }(std::make_integer_sequence<int, kWidth / 2>{});
-}
-
 template <class T>
 class Mainloop {
-  static constexpr int kSteps = kBlockK / 32;  // wgmmas in a K block
-  using Operand = uint32_t[4];
-
  public:
   __device__ __forceinline__ explicit Mainloop(int warp) : warpgroup_(warp / 4), row_(first_row<T>(warp)) {
     // The weights' rows have the 64-byte swizzle.
@@ -47,8 +23,9 @@ class Mainloop {
   }
 
   template <int kWidth>
-  __device__ __forceinline__ void run(Sums<kWidth> (&sums)[T::kSlabs], const Item& item, bool is_gathered) {
+  __device__ __forceinline__ void run(Sums<kWidth> (&sums)[T::kSlabs], const Item& item, const Phase& phase) {
     auto& shared = T::shared();
+    const bool is_gathered = T::kGathers && phase.box_rows == 0;
     const uint8_t* references = references_of<T>(item);
     bool strays[T::kSlabs] = {};
 #pragma unroll 1
@@ -72,13 +49,14 @@ class Mainloop {
 #pragma unroll
         for (int slab = 0; slab < T::kSlabs; ++slab) {
           if (strays[slab] || uniform(flags[slab]) == 0) continue;
-          apply_references<kWidth>(sums[slab], references, slab), strays[slab] = true;
+          apply_references<kWidth>(sums[slab], references, slab, phase.tokens.shift), strays[slab] = true;
         }
         for_each_block([&](const uint32_t* drops) {
           release_held_stage();
 #pragma unroll
           for (int slab = 0; slab < T::kSlabs; ++slab)
-            multiply_with_scales<kWidth>(sums[slab], drops, references, slab, strays[slab]);
+            multiply_with_scales<kWidth>(sums[slab], drops, references, slab, strays[slab],
+                                         phase.tokens.shift);
         });
       }
       warp_arrive(shared.chunk_free[chunk_.index]);
@@ -86,7 +64,8 @@ class Mainloop {
     release_held_stage(), held_ = -1;
 #pragma unroll
     for (int slab = 0; slab < T::kSlabs; ++slab) {
-      if (!T::kFineGroups && !strays[slab]) apply_references<kWidth>(sums[slab], references, slab);
+      if (!T::kFineGroups && !strays[slab])
+        apply_references<kWidth>(sums[slab], references, slab, phase.tokens.shift);
     }
   }
 
@@ -104,18 +83,14 @@ class Mainloop {
   }
 
   template <int kWidth>
-  __device__ __forceinline__ void apply_references(Sums<kWidth>& sums, const uint8_t* references,
-                                                   int slab) const {
+  __device__ __forceinline__ void apply_references(Sums<kWidth>& sums, const uint8_t* references, int slab,
+                                                   int shift) const {
     const auto scale = [&](int i) {
-      return __uint_as_float((references[row_ + slab * kSlabRows + 8 * i] - kRaise) << 23);
+      return scale_for_reference(references[row_ + slab * kSlabRows + 8 * i], shift);
     };
     const float scales[] = {scale(0), scale(1)};
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) sums[i] = __fmul_rn(sums[i], scales[i / 2 % 2]);
-  }
-
-  static __device__ __forceinline__ uint32_t byte_of(uint32_t word, int index) {
-    return permute(word, 0, 0x4440 + index);
   }
 
   __device__ __forceinline__ const char* weights_at(int offset) const {
@@ -127,63 +102,17 @@ class Mainloop {
     return first + stage_.index * uint32_t{sizeof(typename T::Stage) / 16} + 2 * step;
   }
 
-  static __device__ __forceinline__ void pin_operand(Operand& operand) {
-#pragma unroll
-    for (uint32_t& word : operand) cute::warpgroup_fence_operand(word);
-  }
-
-  // Starts a slab's wgmmas for one K block.
   template <int kWidth>
   __device__ __forceinline__ void start(Sums<kWidth>& partial, int slab, const Table (&tables)[2]) const {
-    Operand operands[kSteps];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const uint4 words = *reinterpret_cast<const uint4*>(
-          weights_at(weights_ + (slab * kSlabRows + 8 * i) * kWeightBlockBytes));
-      const uint32_t codes[] = {words.x, words.y, words.z, words.w};
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step)
-        upconvert(codes[step], tables[i], operands[step][i], operands[step][2 + i]);
-    }
-#pragma unroll
-    for (Operand& operand : operands) pin_operand(operand);
-    pin(partial);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step)
-      wgmma_from_registers<kWidth>(partial, operands[step], tokens_of(step), step > 0);
-    cute::warpgroup_commit_batch();
+    start_slab<kWidth>(partial, tables, tokens_of(0), [&](int i) {
+      return weights_at(weights_ + (slab * kSlabRows + 8 * i) * kWeightBlockBytes);
+    });
   }
 
   // The scales of the lane's tokens among the 16 from `first` on.
   __device__ __forceinline__ float4 token_scales(int first, int group = 0) const {
     return reinterpret_cast<const float4*>(T::shared().token_scales[stage_.index][group] +
                                            first)[lane_index() % 4];
-  }
-
-  // `scales_at(first)` gives token_scales(), and `factor(weight, scale)` what multiplies a partial sum.
-  template <int kWidth, class Scales, class Factor>
-  static __device__ __forceinline__ void promote(Sums<kWidth>& sums, Sums<kWidth>& partial, Scales scales_at,
-                                                 Factor factor) {
-    pin(partial);
-#pragma unroll
-    for (int first = 0; first < kWidth; first += 16) {
-      const float4 four = scales_at(first);
-      const float scales[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-      for (int i = 0; i < least(8, kWidth / 2); ++i) {
-        float& sum = sums[first / 2 + i];
-        sum = __fmaf_rn(factor(i / 2 % 2, scales[i / 4 * 2 + i % 2]), partial[first / 2 + i], sum);
-      }
-    }
-  }
-
-  template <int kWidth>
-  __device__ __forceinline__ void promote_with_scales(Sums<kWidth>& sums, Sums<kWidth>& partial,
-                                                      const float (&weight_scales)[2], int group = 0) const {
-    promote<kWidth>(
-        sums, partial, [&](int first) { return token_scales(first, group); },
-        [&](int weight, float scale) { return __fmul_rn(weight_scales[weight], scale); });
   }
 
   template <int kWidth>
@@ -224,39 +153,17 @@ class Mainloop {
   // For a slab that does not stray, the same bits as multiply().
   template <int kWidth>
   __device__ __forceinline__ void multiply_with_scales(Sums<kWidth>& sums, const uint32_t* drops,
-                                                       const uint8_t* references, int slab,
-                                                       bool strays) const {
-    const int group = lane_index() % 4;
-    uint32_t exponents[2], tops[2];
-    const auto load = [&] {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int row = slab * kSlabRows + 8 * i;
-        exponents[i] = drops_below(references[row_ + row], drops[row]);
-        tops[i] = strays ? largest_byte(exponents[i]) : references[row_ + row];
-      }
+                                                       const uint8_t* references, int slab, bool strays,
+                                                       int shift) const {
+    const auto exponents_of = [&](int i) {
+      const int row = slab * kSlabRows + 8 * i;
+      const uint32_t reference = references[row_ + row], word = drops_below(reference, drops[row]);
+      return BlockExponents{word, strays ? largest_byte(word) : reference};
     };
-    load();
-    const bool is_scattered =
-        any_in_warpgroup(warpgroup_, exceeds_drops(drop_bits(drops_below(tops[0], exponents[0])) |
-                                                   drop_bits(drops_below(tops[1], exponents[1]))));
-#pragma unroll 1
-    for (int pass = 0; pass < (is_scattered ? 4 : 1); ++pass) {
-      load();  // again, since registers are scarce
-      Table tables[2];
-      float scales[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const uint32_t top = is_scattered ? byte_of(exponents[i], pass) : tops[i];
-        tables[i] =
-            is_scattered && group != pass ? table_of_zeros() : table_for(top - byte_of(exponents[i], group));
-        scales[i] = strays ? exponent_to_float(top) * (1.0f / (1 << kRaise)) : 1;
-      }
-      Sums<kWidth> partial;
-      start<kWidth>(partial, slab, tables);
-      cute::warpgroup_wait<0>();
-      promote_with_scales<kWidth>(sums, partial, scales);
-    }
+    multiply_any_exponents<kWidth>(
+        sums, warpgroup_, exponents_of, [&](uint32_t top) { return strays ? scale_for_top(top) : 1; },
+        [&](Sums<kWidth>& partial, const Table(&tables)[2]) { start<kWidth>(partial, slab, tables); },
+        [&](int first) { return unshifted(token_scales(first), strays ? shift : 0); });
   }
 
   // Each wgmma is promoted by itself, so the codes need no exponent folded in.
@@ -288,7 +195,8 @@ class Mainloop {
 #pragma unroll
       for (int j = 0; j < kStepsAtOnce; ++j) {
         const auto scale = [&](int i) { return exponent_to_float(byte_of(words[i], first + j)); };
-        promote_with_scales<kWidth>(sums, partials[j], {scale(0), scale(1)}, first + j);
+        promote_with_scales<kWidth>(sums, partials[j], {scale(0), scale(1)},
+                                    [&](int token) { return token_scales(token, first + j); });
       }
     }
   }

@@ -1,10 +1,11 @@
-// The launch before the MXFP4 kernel. It quantizes or copies the tokens into the kernel's order, marks the
-// exchange as empty, and for experts sorts the slots into slot groups.
+// The launch before the general or the decode kernel. It quantizes or copies the tokens into their order,
+// marks the exchange as empty, and for experts sorts the slots into slot groups.
 #include "common/launch.cuh"
 #include "moe/expert_ids.cuh"
 #include "quantize/encode_short.cuh"
 #include "sm90/mxfp4_gemm/arguments.h"
 #include "sm90/mxfp4_gemm/token_order.cuh"
+#include "sm90/mxfp4_gemm/upconvert.cuh"
 
 namespace fp8blk::sm90::mxfp4 {
 namespace {
@@ -18,6 +19,7 @@ struct Source {
   View live_rows;
   int batches, rows, k, group;
   ScaleFormat format;
+  Divisor by_blocks{uint32_t(ceil_div(k, kBlockK))};
 };
 
 // The threads of all CTAs that take part.
@@ -84,22 +86,37 @@ template <Element kElement, class F>
 __device__ __forceinline__ void make_tokens(const Source& source, const Tokens& tokens, int batch, int rows,
                                             Crew crew, F for_each_target) {
   const unsigned blocks = ceil_div(source.k, kBlockK);
-  const uint64_t count = uint64_t{blocks} * rows;
+  const unsigned count = blocks * rows;  // under 2^31, or no GPU could hold the codes
   const int lane = threadIdx.x % 32, strip = lane % kBlockStrips;
 #pragma unroll 1
-  for (uint64_t first = (crew.thread - lane) / kBlockStrips; first < count;
+  for (unsigned first = (crew.thread - lane) / kBlockStrips; first < count;
        first += crew.threads / kBlockStrips) {
-    const uint64_t index = first + lane / kBlockStrips, live_index = least(index, count - 1);
-    const int row = live_index / blocks, block = live_index - uint64_t{blocks} * row;
+    const unsigned index = first + lane / kBlockStrips, live_index = least(index, count - 1);
+    const int row = source.by_blocks.divide(live_index), block = live_index - blocks * row;
     const QuantizedStrip made = make_strip<kElement>(source, batch, row, block, strip);
     if (index >= count) continue;
     const bool fine_groups = kElement == Element::kE4M3 && source.group == kGroup;
     for_each_target(row, [&](int target) {
       reinterpret_cast<uint4*>(tokens.codes.row(batch, target))[block * kBlockStrips + strip] = made.codes;
       if (fine_groups ? strip % 2 == 0 : strip == 0)
-        *reinterpret_cast<float*>(
-            tokens.scales.at(batch, target, fine_groups ? 4 * block + strip / 2 : block)) = made.scale;
+        *reinterpret_cast<float*>(tokens.scales.at(
+            batch, tokens.reorders_scales ? scale_place(target) : target,
+            fine_groups ? 4 * block + strip / 2 : block)) = made.scale * power_of_two(-tokens.shift);
     });
+  }
+}
+
+// A warp takes a row.
+__device__ __forceinline__ void find_largest_scales(const Source& source, const View& to, int batch, int rows,
+                                                    Crew crew) {
+  const View& scales = source.scales;
+#pragma unroll 1
+  for (int64_t row = crew.thread / 32; row < rows; row += crew.threads / 32) {
+    float largest = 0;
+    for (int group = threadIdx.x % 32; group < ceil_div(source.k, kBlockK); group += 32)
+      largest = fmaxf(largest,
+                      fabsf(load_float(scales.row(batch, row) + scales.scale_offset(group), scales.element)));
+    *reinterpret_cast<float*>(to.row(batch, row)) = max_over_lanes(largest, 32);
   }
 }
 
@@ -117,6 +134,8 @@ __global__ void __launch_bounds__(kThreads, 4)
     const int rows = live.data ? clamped(*reinterpret_cast<const int*>(live.at(0, 0, batch)), 0, source.rows)
                                : source.rows;
     make_tokens<kElement>(source, tokens, batch, rows, crew, [](int row, auto store) { store(row); });
+    if (tokens.largest_scales.data != nullptr)
+      find_largest_scales(source, tokens.largest_scales, batch, rows, crew);
   }
 }
 

@@ -2,14 +2,15 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "sm90/common/tma.cuh"
 #include "sm90/mxfp4_gemm/arguments.h"
+#include "sm90/mxfp4_gemm/cluster.cuh"
+#include "sm90/mxfp4_gemm/exponents.cuh"
+#include "sm90/mxfp4_gemm/slab.cuh"
 
 namespace fp8blk::sm90::mxfp4 {
 
 constexpr int kItemSlots = 8;
 constexpr int kChunkSlots = 4, kChunkBlocks = 4;
-constexpr int kWeightBlockBytes = kBlockK / 2;
 
 // One part of one tile.
 struct alignas(64) Item {
@@ -84,28 +85,7 @@ __device__ __forceinline__ void meet_math_warps() {
 }
 
 __device__ __forceinline__ void meet_warpgroup(int warpgroup) {
-  asm volatile("bar.sync %0, 128;" ::"r"(2 + warpgroup) : "memory");
-}
-
-__device__ __forceinline__ bool any_in_warpgroup(int warpgroup, bool own) {
-  int any;
-  asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; bar.red.or.pred p, %1, 128, p; selp.s32 %0, 1, 0, p; }"
-               : "=r"(any)
-               : "r"(2 + warpgroup), "r"(int{own})
-               : "memory");
-  return __any_sync(~0u, any);
-}
-
-// Puts the scales that a lane needs of 16 tokens side by side.
-__device__ __forceinline__ int scale_place(int token) {
-  return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2;
-}
-
-// Shows the compiler that all lanes have the same value, which keeps it in a uniform register, and lets a
-// branch on it enclose a wgmma.
-template <class Value>
-__device__ __forceinline__ Value uniform(Value value) {
-  return __shfl_sync(~0u, value, 0);
+  asm volatile("bar.sync %0, 128;" ::"r"(kFirstWarpgroupBarrier + warpgroup) : "memory");
 }
 
 // Calls `f(item, phase)` for each item that the scheduling warp hands out. A whole warp calls.

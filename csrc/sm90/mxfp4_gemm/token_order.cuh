@@ -21,6 +21,11 @@ __device__ __forceinline__ int source_of(int strip, int index, bool fine_groups 
   return (fine_groups ? strip / 2 * 32 + run * 8 + strip % 2 * kRun : run * 32 + strip * kRun) + index % kRun;
 }
 
+// Puts the scales that a lane needs of 16 tokens side by side.
+__device__ __forceinline__ int scale_place(int token) {
+  return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2;
+}
+
 // A reordered strip of a whole K block that is dense and aligned.
 template <int kWords>
 __device__ __forceinline__ void load_reordered(uint32_t (&words)[kWords], const char* block, int strip,

@@ -1,6 +1,5 @@
 #include "sm90/mxfp4_gemm/plan/plan.h"
 
-#include <cmath>
 #include <iterator>
 
 namespace fp8blk::sm90::mxfp4 {
@@ -47,7 +46,6 @@ Plan plan_product(const Request& request) {
   const bool dense = shape.routing == Routing::kDense;
   const int likely_rows = dense ? shape.m : least<int64_t>(request.expected_m * int64_t{5} / 4, shape.m);
   Plan best{};
-  double least_time = INFINITY;
   for (int index = 0; index < std::ssize(kVariants); ++index) {
     const Variant& variant = kVariants[index];
     if (variant.fine_groups != (shape.block_k == kGroup)) continue;
@@ -59,9 +57,9 @@ Plan plan_product(const Request& request) {
       const bool may_split = dense && !request.batch_invariant && rows <= kMostSplitTokens;
       for (int splits = may_split ? most_splits(tiles, shape.k, request.sms) : 1; splits > 0; --splits) {
         const int ctas = dense ? least<int64_t>(tiles * splits, request.sms) : request.sms;
-        const Plan plan{index, rows, splits, ctas, splits > 1 ? tiles : 0};
-        if (const double time = estimate(request, plan, tiles); time < least_time)
-          best = plan, least_time = time;
+        Plan plan{index, rows, splits, ctas, splits > 1 ? tiles : 0};
+        plan.microseconds = 5.5 + estimate(request, plan, tiles);
+        if (plan.microseconds < best.microseconds) best = plan;
       }
     }
   }

@@ -2,6 +2,8 @@
 // C++.
 #pragma once
 
+#include <cmath>
+
 #include "sm90/mxfp4_gemm/plan/variants.h"
 
 namespace fp8blk::sm90::mxfp4 {
@@ -11,6 +13,10 @@ struct Request {
   int expected_batches, expected_m;
   bool batch_invariant;
   int sms;
+  Capacity capacity;
+
+  // How many clusters of this size run at once on those SMs.
+  constexpr int clusters(int size) const { return least(capacity.clusters[size], sms / size); }
 };
 
 struct Plan {
@@ -19,6 +25,7 @@ struct Plan {
   int splits;
   int ctas;
   int64_t split_tiles;  // at most how many tiles there are, if K is split
+  double microseconds = INFINITY;
 
   // The fp32 sums that one part of a split tile hands over, and that all do.
   constexpr int sums_in_part() const { return width_for(tile_rows) * kVariants[variant].weights(); }
@@ -33,7 +40,7 @@ struct ExpertsRequest {
   int hidden, inner;
   bool gated;
   bool batch_invariant;
-  int sms;
+  int sms, pairs;  // of SMs, which can run a cluster of two
 };
 
 constexpr int kMostUnsortedSlots = 1024;  // that one CTA sorts while the others quantize

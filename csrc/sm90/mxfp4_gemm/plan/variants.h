@@ -5,7 +5,8 @@
 
 namespace fp8blk::sm90::mxfp4 {
 
-constexpr int kGroup = 32;            // weights that share an exponent
+constexpr int kGroup = 32;  // weights that share an exponent
+constexpr int kWeightBlockBytes = kBlockK / 2;
 constexpr int kMostSplitTokens = 64;  // of a tile whose K is split
 
 struct Variant {

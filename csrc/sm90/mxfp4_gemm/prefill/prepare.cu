@@ -62,10 +62,11 @@ __global__ void __launch_bounds__(kRecordThreads) make_records(const __grid_cons
   if (blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();  // the next kernel waits only for this one
 }
 
-constexpr int kListingThreads = 256;
+constexpr int kListingThreads = 256, kSlabs = kTokens / kSlabRows;
 
-// Cuts each batch's slabs into tiles of about one size. Their order varies from call to call, which changes
-// no result. Only ranges of rows that overlap, as wrong offsets give, can exceed the capacity.
+// Cuts each batch's slabs into tiles of about one size. But two slabs take as long as three, so a single one
+// that is left over stays alone. The tiles' order varies from call to call, which changes no result. Only
+// ranges of rows that overlap, as wrong offsets give, can exceed the capacity.
 __global__ void __launch_bounds__(kListingThreads)
     list_row_tiles(const __grid_constant__ TileScheduler scheduler, const RowTiles tiles) {
   __shared__ unsigned long long listed;
@@ -78,7 +79,8 @@ __global__ void __launch_bounds__(kListingThreads)
     const int weight = scheduler.weight_of(batch);
     int own = ceil_div(end - row, kTokens);
     for (auto index = atomicAdd(&listed, own); own > 0 && index < tiles.capacity; --own, ++index) {
-      const int rows = min(ceil_div(ceil_div(end - row, kSlabRows), own) * kSlabRows, end - row);
+      const int slabs = ceil_div(end - row, kSlabRows);
+      const int rows = min(slabs % kSlabs == 1 ? kTokens : ceil_div(slabs, own) * kSlabRows, end - row);
       tiles.list[index] = {weight, row, rows};
       row += rows;
     }

@@ -43,6 +43,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool is_rotated = !is_value && lane < 2 * half_lanes, is_second_half = lane >= half_lanes;
   const int angle_offset =
       p.interleaved ? lane * kBytes / 2 : (is_second_half ? lane - half_lanes : lane) * kBytes;
+  if (token == 0 && weight) asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + lane * kBytes));
   // The next kernel is the host's, and may count on this one having ended, so it is not let start early.
   wait_for_previous_kernel();
 

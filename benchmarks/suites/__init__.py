@@ -14,6 +14,7 @@ SUITES = (
     "recipes",
     "blocks",
     "layer",
+    "chain",
     "host",
     "experts",
     "moe",

@@ -2,6 +2,7 @@
 // The ops named `_*_into` write into the caller's tensor instead of allocating.
 #include "gemm/list_runs.h"
 #include "ops/boxing.h"
+#include "ops/dense_ops.h"
 #include "ops/product.h"
 
 namespace fp8blk::ops {
@@ -88,14 +89,6 @@ auto masking(Call& call, const Tensor& a, const Tensor& w, const Tensor& masked_
   };
 }
 
-Tensor gemm(Call& call, const Tensor& a, const Tensor& a_scales, const Tensor& w, const Tensor& w_scales,
-            const OptionalTensor& bias, BlockSize block, DType out_dtype, Options options) {
-  require(a.dim() == 2 && w.dim() == 2);
-  require_bias(bias, w);
-  return multiply(call, Routing::kDense, {a, a_scales, w, w_scales, block, options}, out_dtype,
-                  [&](Product& product) { product.params.bias = bias_view(call, bias, w); });
-}
-
 Tensor bmm(Call& call, const Tensor& a, const Tensor& a_scales, const Tensor& w, const Tensor& w_scales,
            const OptionalTensor& bias, BlockSize block, DType out_dtype, Options options) {
   require_stack(a, w);
@@ -178,6 +171,14 @@ void _padded_gemm_into(Call& call, Tensor& out, const Tensor& a, const Tensor& a
 }
 
 }  // namespace
+
+Tensor gemm(Call& call, const Tensor& a, const Tensor& a_scales, const Tensor& w, const Tensor& w_scales,
+            const OptionalTensor& bias, BlockSize block, DType out_dtype, Options options) {
+  require(a.dim() == 2 && w.dim() == 2);
+  require_bias(bias, w);
+  return multiply(call, Routing::kDense, {a, a_scales, w, w_scales, block, options}, out_dtype,
+                  [&](Product& product) { product.params.bias = bias_view(call, bias, w); });
+}
 
 STABLE_TORCH_LIBRARY_IMPL(fp8blk, CUDA, library) {
   FP8BLK_IMPLEMENT(library, gemm);

@@ -1,11 +1,11 @@
 // `gemm_silu_mul_quantize`: in the product's epilogue where that is faster, and otherwise in a second launch.
 #include "ops/activation.h"
 #include "ops/boxing.h"
+#include "ops/dense_ops.h"
 #include "ops/product.h"
 #include "ops/quantized.h"
 
 namespace fp8blk::ops {
-namespace {
 
 std::array<Tensor, 2> gemm_silu_mul_quantize(Call& call, const Tensor& a, const Tensor& a_scales,
                                              const Tensor& w, const Tensor& w_scales,
@@ -43,8 +43,6 @@ std::array<Tensor, 2> gemm_silu_mul_quantize(Call& call, const Tensor& a, const 
   }
   return {std::move(q.codes), std::move(q.scales)};
 }
-
-}  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(fp8blk, CUDA, library) { FP8BLK_IMPLEMENT(library, gemm_silu_mul_quantize); }
 

@@ -1,5 +1,6 @@
 // `linear`: quantizes the tokens, inside the GEMM or in a launch of its own, and multiplies.
 #include "ops/boxing.h"
+#include "ops/dense_ops.h"
 #include "ops/product.h"
 #include "quantize/quantize.h"
 
@@ -18,6 +19,8 @@ void quantize_tokens(Call& call, Product& product) {
       {blocks, x, params.a, params.a_scales, params.scale_format, kDefaultEps, /*before_gemm=*/true},
       call.stream());
 }
+
+}  // namespace
 
 Tensor linear(Call& call, const Tensor& x, const Tensor& w, const Tensor& w_scales,
               const std::optional<Tensor>& bias, BlockSize block, std::string_view format_name,
@@ -49,8 +52,6 @@ Tensor linear(Call& call, const Tensor& x, const Tensor& w, const Tensor& w_scal
   product.run();
   return out;
 }
-
-}  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(fp8blk, CUDA, library) { FP8BLK_IMPLEMENT(library, linear); }
 

@@ -1,7 +1,9 @@
 // The ops that make codes and scales. Each reads: check, allocate, return early if empty, launch.
 #include "gemm/params.h"
 #include "ops/activation.h"
+#include "ops/block_shape.h"
 #include "ops/boxing.h"
+#include "ops/dense_ops.h"
 #include "ops/quantized.h"
 
 namespace fp8blk::ops {
@@ -52,17 +54,38 @@ std::array<Tensor, 2> silu_mul_quantize(Call& call, const Tensor& x, BlockSide g
   return {std::move(q.codes), std::move(q.scales)};
 }
 
-std::array<Tensor, 3> rms_norm_quantize(Call& call, const Tensor& x, const Tensor& weight,
-                                        const std::optional<Tensor>& residual, double norm_eps,
-                                        BlockSide group, string_view format, string_view layout, double eps) {
-  if (x.dim() >= 1 && x.numel() > 0) dimension(leading_count(x.sizes(), 1), "the number of rows");
-  Quantized q = quantized_activations(call, x, 1, group, format, layout, eps);
-  require(weight.dtype().is_float());
+void require_norm(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& residual) {
+  require(x.dtype().is_float() && x.dim() >= 1 && weight.dtype().is_float());
   require_shape(weight, x.sizes().last(1));
   if (residual) {
     require(residual->dtype().is(x.element()));
     require_shape(*residual, x.sizes());
   }
+  if (x.numel() > 0) dimension(leading_count(x.sizes(), 1), "the number of rows"), dimension(x.size(-1), "K");
+}
+
+std::array<Tensor, 2> _rms_norm(Call& call, const Tensor& x, const Tensor& weight,
+                                const std::optional<Tensor>& residual, double norm_eps) {
+  require_norm(x, weight, residual);
+  const float norm_floor = parse_epsilon(norm_eps);
+  Tensor normed = call.empty(x.sizes(), x.element()), sum = call.empty(x.sizes(), x.element());
+  if (x.numel() > 0) {
+    const QuantizeParams input{
+        shape_of_blocks(x.sizes(), {BlockSide(1), BlockSide(kBlockK)}), call.view(x), {}, {}};
+    launch_rms_norm_quantize(
+        {input, call.view(weight), call.view(residual), call.view(sum), norm_floor, call.view(normed)},
+        call.stream());
+  }
+  return {std::move(normed), std::move(sum)};
+}
+
+}  // namespace
+
+std::array<Tensor, 3> rms_norm_quantize(Call& call, const Tensor& x, const Tensor& weight,
+                                        const std::optional<Tensor>& residual, double norm_eps,
+                                        BlockSide group, string_view format, string_view layout, double eps) {
+  require_norm(x, weight, residual);
+  Quantized q = quantized_activations(call, x, 1, group, format, layout, eps);
   const float norm_floor = parse_epsilon(norm_eps);
   require_strip_group(group, "group_size");
   Tensor sum = call.empty(x.sizes(), x.element());
@@ -74,13 +97,12 @@ std::array<Tensor, 3> rms_norm_quantize(Call& call, const Tensor& x, const Tenso
   return {std::move(q.codes), std::move(q.scales), std::move(sum)};
 }
 
-}  // namespace
-
 STABLE_TORCH_LIBRARY_IMPL(fp8blk, CUDA, library) {
   FP8BLK_IMPLEMENT(library, quantize);
   FP8BLK_IMPLEMENT(library, quantize_weight);
   FP8BLK_IMPLEMENT(library, silu_mul_quantize);
   FP8BLK_IMPLEMENT(library, rms_norm_quantize);
+  FP8BLK_IMPLEMENT(library, _rms_norm);
 }
 
 }  // namespace fp8blk::ops

@@ -63,6 +63,7 @@ struct RmsNormParams {
   View residual;  // optional; of x's type
   View sum;       // x + residual, with dense rows
   float norm_eps = 0;
+  View normed{};  // unless null, takes the values in x's type, with dense rows, and nothing is quantized
 };
 
 void launch_rms_norm_quantize(const RmsNormParams& params, cudaStream_t stream);

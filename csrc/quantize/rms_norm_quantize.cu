@@ -1,5 +1,5 @@
-// Residual add, RMSNorm and quantization, a CTA for each row. A thread keeps its first strip in registers;
-// on rows too long for that, it reads its other strips back from the sum that it wrote.
+// Residual add, RMSNorm and usually quantization, a CTA for each row. A thread keeps its first strip in
+// registers; on rows too long for that, it reads its other strips back from the sum that it wrote.
 #include "quantize/strip_grid.cuh"
 
 namespace fp8blk {
@@ -40,6 +40,13 @@ __device__ __forceinline__ void normalize(Strip& values, const RawStrip<kElement
   for (int i = 0; i < kStrip; ++i) values[i] = values[i] * factor * weights[i];
 }
 
+// Only codes are sure to go to a GEMM, which gains from the earliest start.
+__device__ __forceinline__ void begin_norm(const RmsNormParams& norm) {
+  if (norm.normed.data == nullptr) let_next_kernel_start();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+}
+
 template <Element kElement, Element kWeightElement>
 __global__ void __launch_bounds__(kMaxThreads, kElement == Element::kFloat32 ? 1 : 2)
     rms_norm_quantize(const __grid_constant__ RmsNormParams norm, int strips) {
@@ -52,8 +59,7 @@ __global__ void __launch_bounds__(kMaxThreads, kElement == Element::kFloat32 ? 1
   const auto load_weight = [&](int strip) {
     return load_strip<kWeightElement>(norm.weight, {0, 0, strip * kStrip, true}, columns);
   };
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  begin_norm(norm);
 
   auto weight = load_weight(threadIdx.x);
   RawStrip<kElement> kept;
@@ -85,7 +91,12 @@ __global__ void __launch_bounds__(kMaxThreads, kElement == Element::kFloat32 ? 1
     Strip values;
     kept.to_floats(values);
     normalize(values, weight, factor);
-    store_strip(params, place, quantize_strip(params, values));
+    if (norm.normed.data == nullptr) {
+      store_strip(params, place, quantize_strip(params, values));
+    } else if (place.column < columns) {
+      kept.round(values);
+      kept.store(norm.normed.at(place.batch, place.row, place.column), columns - place.column);
+    }
   }
 }
 
@@ -103,7 +114,10 @@ __device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
 // The usual case: one aligned matrix, one 16-bit type, and a thread for each strip of a row.
 bool is_usual(const RmsNormParams& norm, int strips) {
   const QuantizeParams& params = norm.quantize;
-  return is_regular(params) && params.shape.batches == 1 && params.shape.block_columns == kBlockK &&
+  const bool has_whole_strips = norm.normed.data == nullptr
+                                    ? is_regular(params)
+                                    : params.shape.columns % kStrip == 0 && params.x.has_aligned_rows(2);
+  return has_whole_strips && params.shape.batches == 1 && params.shape.block_columns == kBlockK &&
          strips <= kMaxThreads && bytes_of(params.x.element) == 2 &&
          norm.weight.element == params.x.element && norm.weight.has_aligned_rows(2) &&
          norm.sum.has_aligned_rows(2) && (norm.residual.data == nullptr || norm.residual.has_aligned_rows(2));
@@ -118,9 +132,8 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   const auto strip_of = [&](const View& view) { return view.row(0, blockIdx.x) + 2 * column; };
   const StripTarget target(params, {0, blockIdx.x, column, threadIdx.x < strips});
   const char* own_weights = norm.weight.data + 2 * column;
-  let_next_kernel_start();
   if (blockIdx.x == 0 && column < columns) asm volatile("prefetch.global.L2 [%0];" ::"l"(own_weights));
-  wait_for_previous_kernel();
+  begin_norm(norm);
 
   RawStrip<kElement> sum, weight;
   sum.clear(), weight.clear();
@@ -138,8 +151,12 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   Strip values;
   sum.to_floats(values);
   normalize(values, weight, inverse_rms(norm, add_squares(0, values)));
-  target.store(params,
-               quantize_strip</*kTinyScales=*/false>(values, kBlockK / kStrip, params.eps, params.format));
+  if (norm.normed.data == nullptr) {
+    target.store(params,
+                 quantize_strip</*kTinyScales=*/false>(values, kBlockK / kStrip, params.eps, params.format));
+  } else if (column < columns) {
+    sum.round(values), sum.store_aligned(strip_of(norm.normed));
+  }
 }
 
 }  // namespace

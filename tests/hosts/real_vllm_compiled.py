@@ -37,8 +37,17 @@ class OtherImpl(FlashAttentionImpl):
         super().do_kv_cache_update(*arguments)
 
 
+def is_ours(event):
+    return event.name.startswith("fp8blk::")
+
+
+def is_in_ours(event):
+    parent = event.cpu_parent
+    return parent is not None and (is_ours(parent) or is_in_ours(parent))
+
+
 def hidden_states(config, forward, tokens, impl):
-    """Also gives how often each of our ops ran."""
+    """Also gives how often the graph called each of our ops."""
     layers = {
         name: x for name, x in config.compilation_config.static_forward_context.items() if "attn" in name
     }
@@ -54,17 +63,24 @@ def hidden_states(config, forward, tokens, impl):
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
     ):
         result = forward(ids, positions)
-    names = (event.name for event in profile.events() if event.name.startswith("fp8blk::"))
+    names = (event.name for event in profile.events() if is_ours(event) and not is_in_ours(event))
     return result, collections.Counter(name.removeprefix("fp8blk::") for name in names)
 
 
+@pytest.mark.parametrize("chains", [False, True], ids=["apart", "chained"])
 @pytest.mark.parametrize(
     ("kind", "changes", "mlps", "rotations"),
-    [("moe", {"mlp_only_layers": [0], "num_experts_per_tok": 4}, 1, 2), ("llama", {}, 2, 0)],
+    [
+        ("moe", {"mlp_only_layers": [0], "num_experts_per_tok": 4}, 1, 2),
+        ("llama", {"attention_bias": False}, 2, 0),
+    ],
     ids=["qwen3", "llama"],
 )
-def test_a_model_through_the_compiler(tmp_path, monkeypatch, fresh_compiler, kind, changes, mlps, rotations):
+def test_a_model_through_the_compiler(
+    tmp_path, monkeypatch, fresh_compiler, kind, changes, mlps, rotations, chains
+):
     """vLLM runs Llama on transformers' own code, whose rotary embedding is not one op."""
+    monkeypatch.setattr("fp8blk._fusion.layer_chain.has_chain_kernel", lambda *_: chains)
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # it needs the CUDA library
     source = tiny_models.make_model(kind, **changes)
@@ -95,5 +111,9 @@ def test_a_model_through_the_compiler(tmp_path, monkeypatch, fresh_compiler, kin
             # A code that rounds otherwise changes those after it, so only the size of the error stays.
             errors = [tiny_models.distance(states, unquantized[:tokens]) for states in (result, eager)]
             assert errors[0] < 1.2 * errors[1] < 0.2
-            assert (calls["rms_norm_quantize"], calls["gemm_silu_mul_quantize"]) == (2 + mlps, mlps)
-            assert (calls["_rotate_and_cache"], calls["linear"]) == (rotations, 2)
+            # Of the two layers, the first is dense. Its chain ends with the second one's QKV projection.
+            apart = {"linear": 2, "rms_norm_quantize": 2 + mlps, "gemm_silu_mul_quantize": mlps}
+            chained = {"linear": 1, "rms_norm_quantize": mlps, "gemm_silu_mul_quantize": mlps - 1}
+            expected = (chained if chains else apart) | {"_layer_chain": int(chains)}
+            expected |= {"_rotate_and_cache": rotations, "_rms_norm": 2 - mlps}
+            assert {name: calls[name] for name in expected} == expected

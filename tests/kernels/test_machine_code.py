@@ -127,6 +127,13 @@ def test_the_fused_experts_neither_spill_nor_await_each_wgmma():
         assert count(code, "QGMMA") >= 2 * count(code, "WARPGROUP.DEPBAR"), name
 
 
+def test_the_chain_neither_spills_nor_awaits_each_wgmma():
+    for text in listings("90a", [name for name in kernel_names("90a") if "run_chain" in name]).values():
+        code = text.splitlines()
+        assert count(code, "STL") + count(code, "LDL") == 0
+        assert (count(code, "QGMMA"), count(code, "WARPGROUP.DEPBAR")) == (8, 1)
+
+
 def test_the_weight_gradient_neither_spills_nor_awaits_each_wgmma():
     (name,) = (name for name in kernel_names("90a") if "weight_gradient_kernel" in name)
     code = cuobjdump("90a", "-sass", "-fun", name).splitlines()
@@ -155,7 +162,8 @@ def test_no_buffer_of_scales_is_freed_before_it_has_been_read():
     names = [
         name
         for name in kernel_names("90a")
-        if re.search("^_ZN6fp8blk.*(gemm|mxfp8)_kernel|fused_experts", name) and "5stock" not in name
+        if re.search("^_ZN6fp8blk.*(gemm|mxfp8)_kernel|fused_experts|run_chain", name)
+        and "5stock" not in name
     ]
     early = []
     for name, text in listings("90a", names).items():

@@ -318,3 +318,74 @@ def test_the_users_pass_runs_first_and_is_restored():
         fp8blk.enable_fusion()
         assert config.post_grad_custom_pre_pass.uuid() is None
         fp8blk.enable_fusion(False)
+
+
+class DenseLayer(torch.nn.Module):
+    """From one attention to the next."""
+
+    def __init__(self, **recipe):
+        super().__init__()
+        self.norms = torch.nn.ParameterList(1 + activations(K) / 4 for _ in range(2))
+        shapes = [(K, 128), (2 * 384, K), (K, 384), (512, K)]
+        self.output, self.gate_up, self.down, self.qkv = (linear(*shape, **recipe) for shape in shapes)
+        self.output.bias = self.gate_up.bias = self.down.bias = None
+
+    def forward(self, x, residual, *also):
+        attended = self.output(x)
+        h = residual + attended
+        gate, up = self.gate_up(rms_norm(h, self.norms[0])).chunk(2, dim=-1)
+        total = self.down(F.silu(gate) * up) + h
+        others = {"attended": attended, "h": h, "gate": gate}
+        return self.qkv(rms_norm(total, self.norms[1])), total, *(others[name] for name in also)
+
+
+APART = {"linear": 1, "rms_norm_quantize": 2, "gemm_silu_mul_quantize": 1, "gemm": 2}
+
+
+@pytest.fixture
+def chain_kernel(monkeypatch):
+    monkeypatch.setattr("fp8blk._fusion.layer_chain.architecture", lambda device: "sm90")
+
+
+@pytest.mark.parametrize("leading", [(5,), (2, 3)])
+@pytest.mark.parametrize(
+    ("also", "expected"),
+    [
+        ((), {"_layer_chain": 1}),
+        (("attended",), APART),
+        (("h",), APART),
+    ],
+)
+def test_a_dense_layer_is_one_op_unless_others_read_its_steps(device, chain_kernel, leading, also, expected):
+    layer = DenseLayer().to(device)
+    arguments = activations(*leading, 128, device=device), activations(*leading, K, device=device), *also
+    found, results = rewrite_and_run(layer, *arguments)
+    assert found == expected
+    for result, eager in zip(results, layer(*arguments), strict=True):
+        assert (result.shape, result.dtype) == (eager.shape, eager.dtype)
+        assert distance(result, eager) < 2 * FUSED_TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [({"block_size": (64, 64)}, {}), ({"scale_format": "pow2"}, {}), ({}, {"batch_invariant": True})],
+)
+def test_a_layer_that_the_chain_does_not_take_stays_apart(chain_kernel, recipe, settings):
+    with fp8blk.config(**settings):
+        found, _ = rewrite_and_run(DenseLayer(**recipe), activations(5, 128), activations(5, K))
+    assert found == APART
+
+
+def test_two_dense_layers_compile_once_for_every_m(device, chain_kernel):
+    layers = [DenseLayer().to(device) for _ in range(2)]
+
+    def model(x, residual):
+        for layer in layers:
+            x, residual = layer(x[:, :128].cos(), residual)
+        return x
+
+    calls = [(activations(m, 128, device=device), activations(m, K, device=device)) for m in (3, 16, 100)]
+    graphs, results = compile_and_run(model, *calls, dynamic=True)
+    assert graphs == [{"_layer_chain": 2}]
+    for arguments, result in zip(calls, results, strict=True):
+        assert distance(result, model(*arguments)) < 3 * FUSED_TOLERANCE

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import fp8blk
+from support.example_calls import raw
 from support.fused_quantizers import assert_quantization_of, rms_norm, silu_mul
 from support.operands import FLOATS, STRIDINGS, restrided
 from support.oracle import assert_same_bits, bits
@@ -149,3 +150,16 @@ def test_empty(device, m, k):
     x = torch.empty(m, k, device=device)
     assert [t.shape for t in fp8blk.silu_mul_quantize(x)] == [(m, k // 2), (m, k // 256)]
     assert [t.shape for t in fp8blk.rms_norm_quantize(x, x.new_ones(k))] == [(m, k), (m, k // 128), (m, k)]
+
+
+@pytest.mark.parametrize("shape", [(5, 2048), (3, 272), (2, 3, 203), (2, 9000), (0, 128)], ids=str)
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("striding", ["padded", "misaligned"])
+def test_the_norm_alone_rounds_once(device, shape, dtype, striding):
+    x, residual = (restrided(torch.randn(shape, device=device).to(dtype), striding) for _ in range(2))
+    weight = torch.randn(shape[-1], device=device).to(dtype)
+    normed, total = raw("_rms_norm")(x, weight, residual, 1e-5)
+    assert_same_bits(total, x + residual)
+    exact = torch.nn.functional.rms_norm(total.double(), shape[-1:], weight.double(), 1e-5)
+    assert normed.dtype == dtype
+    torch.testing.assert_close(normed.double(), exact, rtol=torch.finfo(dtype).eps / 2 + 1e-6, atol=1e-7)

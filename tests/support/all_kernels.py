@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 import fp8blk
-from support import training_kernels
+from support import layer_chain, training_kernels
 from support.example_calls import KERNEL_OPS, example_call, map_tensors, raw
 from support.moe_layer import Layer
 from support.mxfp4_weights import BLOCK, random_mxfp4
@@ -45,7 +45,13 @@ def _rotate_and_cache(q, k, cache, **others):
     return q, k, cache
 
 
-_PRIVATE_OPS = {"training": training_kernels.run, "padded": _padded_gemm, "rotate": _rotate_and_cache}
+_PRIVATE_OPS = {
+    "training": training_kernels.run,
+    "padded": _padded_gemm,
+    "rotate": _rotate_and_cache,
+    "layer_chain": raw("_layer_chain"),
+    "rms_norm": raw("_rms_norm"),
+}
 
 
 def _attention_inputs(device, dtype):
@@ -54,6 +60,11 @@ def _attention_inputs(device, dtype):
     call = {name: torch.randn(shape, device=device).to(dtype) for name, shape in shapes.items()}
     slots = torch.tensor([7, -1, 0, 3], device=device)
     return call | {"positions": torch.arange(4, 9, device=device), "slots": slots}
+
+
+def _norm_inputs(device, columns):
+    x, residual = (torch.randn(5, columns, dtype=torch.bfloat16, device=device) for _ in range(2))
+    return {"x": x, "weight": x[0] + 1, "residual": residual, "norm_eps": 1e-6}
 
 
 def _padded_call(device, entries, alignment):
@@ -171,6 +182,10 @@ def _example_calls(device):
         yield KernelCall(
             f"rotate and cache, {dtype}", "rotate", functools.partial(_attention_inputs, device, dtype)
         )
+        arguments = functools.partial(layer_chain.arguments, device, 3, dtype=dtype)
+        yield KernelCall(f"chain, {dtype}", "layer_chain", arguments, {"num_sms": layer_chain.FEW_SMS})
+    for columns in (272, 203):
+        yield KernelCall(f"norm of {columns}", "rms_norm", functools.partial(_norm_inputs, device, columns))
     for layout in [([-1] * 3 + [0] * 40 + [-1] * 21 + [2] * 31 + [-1], None), ([5, 32, 70], 32)]:
         yield KernelCall(f"padded to {layout[1]}", "padded", functools.partial(_padded_call, device, *layout))
     yield KernelCall(

@@ -1,65 +1,23 @@
 """Shares and fuses quantizers, splitting `linear` into `quantize` and `gemm` where that allows it."""
 
-import operator
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from .._backends.choice import leaves_activations_unquantized
 from .._formats import activation_group
-from .._ops.registry import defaults_of
 from ..nn._experts import FUSED_GROUP_SIZES
 from . import patterns
+from .layer_chain import join_layer_chain
+from .nodes import add_call, by_name, results_of, with_rows_of
 from .patterns import RmsNorm, SiluMul, aten, value
 
 ops = torch.ops.fp8blk
 
 FindNorm = Callable[[Node], RmsNorm | None]
-
-
-def _by_name(call: Any) -> dict[str, Any]:
-    defaults = defaults_of(call.target)
-    return defaults | dict(zip(defaults, call.args, strict=False)) | call.kwargs
-
-
-def _add(graph: Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-    """A new call, with the fake result that Inductor expects of every node."""
-    node = graph.call_function(target, args, kwargs)
-    fake_args, fake_kwargs = map_arg((args, kwargs), value)
-    with detect_fake_mode([value(source) for source in node.all_input_nodes]):  # type: ignore[union-attr]
-        node.meta["val"] = target(*fake_args, **fake_kwargs)
-    return node
-
-
-def _results(graph: Graph, call: Node) -> list[Node]:
-    return [_add(graph, operator.getitem, call, index) for index in range(len(value(call)))]
-
-
-def _size(graph: Graph, node: Node, dim: int) -> Node | int:
-    size = value(node).shape[dim]
-    if isinstance(size, int):
-        return size
-    for given in graph.find_nodes(op="placeholder"):  # asking `node` would keep it in the graph
-        for own_dim, own_size in enumerate(getattr(given.meta.get("val"), "shape", ())):
-            if patterns.same_sizes([own_size], [size]):
-                return _add(graph, aten.sym_size.int, given, own_dim)
-    return _add(graph, aten.sym_size.int, node, dim % value(node).dim())
-
-
-def _with_rows_of(graph: Graph, node: Node, like: Node | None) -> Node:
-    """`node` with the leading dimensions of `like`, or as a matrix."""
-    if like is None:
-        fits = value(node).dim() == 2
-    else:
-        fits = patterns.same_sizes(value(node).shape[:-1], value(like).shape[:-1])
-    if fits:
-        return node
-    leading = [-1] if like is None else [_size(graph, like, dim) for dim in range(value(like).dim() - 1)]
-    return _add(graph, aten.reshape.default, node, [*leading, _size(graph, node, -1)])
 
 
 def _sole_producer(
@@ -80,15 +38,16 @@ def _quantize(
     """Codes and scales of x, with the leading dimensions of `like`."""
     if not isinstance(producer, RmsNorm):
         op, source = (ops.silu_mul_quantize, producer.gate_up) if producer else (ops.quantize, x)
-        return _results(graph, _add(graph, op.default, _with_rows_of(graph, source, like), **keywords))
+        return results_of(graph, add_call(graph, op.default, with_rows_of(graph, source, like), **keywords))
 
-    first, *residual = (_with_rows_of(graph, term, like) for term in producer.terms)
+    first, *residual = (with_rows_of(graph, term, like) for term in producer.terms)
     op = ops.rms_norm_quantize
-    codes, scales, total = _results(
-        graph, _add(graph, op.default, first, producer.weight, *residual, norm_eps=producer.eps, **keywords)
+    codes, scales, total = results_of(
+        graph,
+        add_call(graph, op.default, first, producer.weight, *residual, norm_eps=producer.eps, **keywords),
     )
     if producer.total is not None:
-        total = _with_rows_of(graph, total, producer.terms[0])
+        total = with_rows_of(graph, total, producer.terms[0])
         # Earlier readers keep the addition. Usually they are only the norm's own steps, which are now dead.
         producer.total.replace_all_uses_with(total, delete_user_cb=lambda user: user > total)
     return [codes, scales]
@@ -98,7 +57,7 @@ def _sharers(graph: Graph, op: Any, key: Callable[[dict[str, Any]], Any]) -> lis
     """The op's calls, in order, grouped by their key. A call whose key is None is left out."""
     groups = defaultdict(list)
     for call in graph.find_nodes(op="call_function", target=op.default):
-        if (own_key := key(_by_name(call))) is not None:
+        if (own_key := key(by_name(call))) is not None:
             groups[own_key].append(call)
     return list(groups.values())
 
@@ -116,14 +75,14 @@ def _linear_key(given: dict[str, Any]) -> Any:
 
 
 def _rewrite_linears(graph: Graph, calls: list[Node], find_norm: FindNorm) -> bool:
-    x, group_size, scale_format = _linear_key(_by_name(calls[0]))
+    x, group_size, scale_format = _linear_key(by_name(calls[0]))
     producer = _sole_producer(x, group_size, calls, find_norm)
     if producer is None and len(calls) == 1:
         return False
     with graph.inserting_before(calls[0]):
         a, a_scales = _quantize(graph, x, producer, None, group_size=group_size, scale_format=scale_format)
     for call in calls:
-        given = _by_name(call)
+        given = by_name(call)
         operands = (a, a_scales, given["w"], given["w_scales"], given["bias"])
         keywords = {
             "block_size": given["block_size"],
@@ -131,14 +90,16 @@ def _rewrite_linears(graph: Graph, calls: list[Node], find_norm: FindNorm) -> bo
             "options": given["options"],
         }
         with graph.inserting_before(call):
-            product = _with_rows_of(graph, _add(graph, ops.gemm.default, *operands, **keywords), given["x"])
+            product = with_rows_of(
+                graph, add_call(graph, ops.gemm.default, *operands, **keywords), given["x"]
+            )
         call.replace_all_uses_with(product)
         graph.erase_node(call)
     return True
 
 
 def _rewrite_quantizers(graph: Graph, calls: list[Node], find_norm: FindNorm) -> bool:
-    keywords = _by_name(calls[0])
+    keywords = by_name(calls[0])
     x = keywords.pop("x")
     producer = _sole_producer(x, keywords["group_size"], calls, find_norm)
     # Results that the caller gets must not become one tensor.
@@ -158,11 +119,11 @@ def _rewrite_quantizers(graph: Graph, calls: list[Node], find_norm: FindNorm) ->
 
 def _join_product_and_activation(graph: Graph, call: Node) -> bool:
     """For a `silu_mul_quantize` of a `gemm` that nothing else reads."""
-    given = _by_name(call)
+    given = by_name(call)
     product = patterns.rows_behind(given["x"])
     if product.target is not ops.gemm.default or value(given["x"]).dim() != 2:
         return False
-    operands = _by_name(product)
+    operands = by_name(product)
     usual = {"masked_m": None, "eps": 1e-10, "group_size": operands["block_size"][1]}
     if any(given[name] != usual[name] for name in usual) or patterns.readers(product) != {call}:
         return False
@@ -171,7 +132,7 @@ def _join_product_and_activation(graph: Graph, call: Node) -> bool:
     storage = {name: given[name] for name in given if name not in ("x", *usual)}
     with graph.inserting_before(product):  # a later step may write into its operands
         op, dtype = ops.gemm_silu_mul_quantize.default, value(product).dtype
-        call.replace_all_uses_with(_add(graph, op, *tensors, product_dtype=dtype, **operands, **storage))
+        call.replace_all_uses_with(add_call(graph, op, *tensors, product_dtype=dtype, **operands, **storage))
     graph.erase_node(call)
     return True
 
@@ -180,7 +141,7 @@ def _spell_out_dtypes(graph: Graph) -> None:
     """Tracing drops a dtype that is the default, and an AOTInductor package without it does not load."""
     for call in graph.nodes:
         if getattr(call.target, "namespace", None) == "fp8blk":
-            for name, given in _by_name(call).items():
+            for name, given in by_name(call).items():
                 if isinstance(given, torch.dtype):
                     call.update_kwarg(name, given)
 
@@ -201,5 +162,7 @@ def fuse(graph: Graph, find_norm: FindNorm = patterns.find_rms_norm) -> None:
     changes += [_join_product_and_activation(graph, call) for call in activations]
     if any(changes):
         graph.eliminate_dead_code()
-        graph.lint()
+    for call in graph.find_nodes(op="call_function", target=ops.linear.default):
+        join_layer_chain(graph, call)
+    graph.lint()
     _spell_out_dtypes(graph)

@@ -5,7 +5,20 @@ its default: each one passed costs parsing time.
 """
 
 from .. import _config, _library
-from . import attention, gemm, into, moe, quantize, questions, route, routed_moe, scales, training, weights  # noqa: F401
+from . import (  # noqa: F401
+    attention,
+    gemm,
+    into,
+    layer_chain,
+    moe,
+    quantize,
+    questions,
+    route,
+    routed_moe,
+    scales,
+    training,
+    weights,
+)
 
 if _library.IS_BUILT:
     _library.load_kernels(_config.DEFAULT)

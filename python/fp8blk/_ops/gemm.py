@@ -53,7 +53,7 @@ def check_operand_weight(
     expect.weight_scales(f"{name}_scales", scales, name, w, block_size)
 
 
-def _check_bias(bias: Tensor | None, w: Tensor) -> None:
+def check_bias(bias: Tensor | None, w: Tensor) -> None:
     if bias is not None:
         expect.floats("bias", bias)
         expected, remedy = tuple(w.shape[:-1]), "pass one value for each row of w"
@@ -101,7 +101,7 @@ def fake_product(a: Tensor, w: Tensor, out_dtype: torch.dtype, **_: object) -> T
 
 def check_gemm(w: Tensor, bias: Tensor | None, **operands: Any) -> None:
     check_product("[M, K]", "[N, K]", w=w, **operands)
-    _check_bias(bias, w)
+    check_bias(bias, w)
 
 
 _GEMM = f"gemm({OPERANDS}, Tensor? bias=None, *, {_KEYWORDS}) -> Tensor"
@@ -223,7 +223,7 @@ def gemm_silu_mul_quantize(
 def check_bmm(a: Tensor, w: Tensor, bias: Tensor | None, **operands: Any) -> None:
     check_product("[T, G, K]", "[G, N, K]", a=a, w=w, **operands)
     _check_row_for_each_matrix("a", a, w)
-    _check_bias(bias, w)
+    check_bias(bias, w)
 
 
 _BMM = f"bmm({OPERANDS}, Tensor? bias=None, *, {_KEYWORDS}) -> Tensor"
@@ -271,7 +271,7 @@ def check_linear(
     if w.dim() == 3:
         expect.dims("x", x, "[T, G, K]", remedy="w is a stack [G, N, K], so flatten x's leading dimensions")
         _check_row_for_each_matrix("x", x, w)
-    _check_bias(bias, w)
+    check_bias(bias, w)
     expect.choice("scale_format", scale_format, _scales.FORMATS)
     if input_scale is not None:
         expect.floats("input_scale", input_scale)

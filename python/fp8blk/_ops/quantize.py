@@ -189,16 +189,32 @@ def silu_mul_quantize(
     return refuse_gradient("silu_mul_quantize", results, x)
 
 
-def check_rms_norm_quantize(
-    x: Tensor, weight: Tensor, residual: Tensor | None, norm_eps: float, **as_quantize: Any
-) -> None:
-    check_quantize(x, **as_quantize)
+def check_rms_norm(x: Tensor, weight: Tensor, residual: Tensor | None, norm_eps: float) -> None:
+    expect.floats("x", x)
+    expect.dims("x", x, "[..., K]")
     expect.floats("weight", weight)
     expect.shape("weight", weight, x.shape[-1:], "pass one value for each column of x", x=x.shape)
     if residual is not None:
         expect.dtype("residual", residual, (x.dtype,), "convert it with residual.to(x.dtype)")
         expect.shape("residual", residual, x.shape, "it is not broadcast, so expand it", x=x.shape)
     expect.epsilon("norm_eps", norm_eps)
+
+
+rms_norm = define(
+    "_rms_norm(Tensor x, Tensor weight, Tensor? residual, float norm_eps) -> (Tensor, Tensor)",
+    Kind.COMPOSITE,
+    check_rms_norm,
+    lambda x, **_: (x.new_empty(x.shape), x.new_empty(x.shape)),
+    fused_quantizers.rms_norm,
+)
+"""`rms_norm_quantize` without quantizing. Unlike a host's norm, it overlaps with the launches around it."""
+
+
+def check_rms_norm_quantize(
+    x: Tensor, weight: Tensor, residual: Tensor | None, norm_eps: float, **as_quantize: Any
+) -> None:
+    check_quantize(x, **as_quantize)
+    check_rms_norm(x, weight, residual, norm_eps)
 
 
 def fake_rms_norm_quantize(

@@ -75,6 +75,22 @@ def silu_mul_quantize(
     return _quantize_rows_of(function, x, x.shape[-1] // inputs_of(activation), *storage)
 
 
+def _added(x: Tensor, residual: Tensor | None) -> Tensor:
+    h = x.new_empty(x.shape).copy_(x)
+    return h if residual is None else h.add_(residual)
+
+
+def _normalized(rows: Tensor, weight: Tensor, norm_eps: float) -> Tensor:
+    # Summed in float64, where the order, which follows the thread count, does not show.
+    mean_square = rows.float().square().mean(-1, keepdim=True, dtype=torch.float64).float()
+    return rows.float() * torch.rsqrt(mean_square + norm_eps) * weight.float()
+
+
+def rms_norm(x: Tensor, weight: Tensor, residual: Tensor | None, norm_eps: float) -> tuple[Tensor, Tensor]:
+    h = _added(x, residual)
+    return _normalized(h, weight, norm_eps).to(x.dtype), h
+
+
 def rms_norm_quantize(
     x: Tensor,
     weight: Tensor,
@@ -85,12 +101,6 @@ def rms_norm_quantize(
     scale_layout: str,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    def normalized(rows: Tensor) -> Tensor:
-        # Summed in float64, where the order, which follows the thread count, does not show.
-        mean_square = rows.float().square().mean(-1, keepdim=True, dtype=torch.float64).float()
-        return rows.float() * torch.rsqrt(mean_square + norm_eps) * weight.float()
-
-    h = x.new_empty(x.shape).copy_(x)
-    if residual is not None:
-        h += residual
-    return *_quantize_rows_of(normalized, h, x.shape[-1], group_size, scale_format, scale_layout, eps), h
+    h = _added(x, residual)
+    function = partial(_normalized, weight=weight, norm_eps=norm_eps)
+    return *_quantize_rows_of(function, h, x.shape[-1], group_size, scale_format, scale_layout, eps), h

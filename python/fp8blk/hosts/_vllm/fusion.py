@@ -14,8 +14,13 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 
 from ..._fusion import patterns
 from ..._fusion.inductor_pass import rewrites_id
+from ..._fusion.nodes import add_call, results_of
 from ..._fusion.patterns import RmsNorm, value
 from ..._fusion.rewrites import fuse
+from ..._ops.quantize import rms_norm
+from .._terms import runs_natively
+
+_PRODUCTS = (torch.ops.fp8blk.linear.default, torch.ops.fp8blk.gemm.default)
 
 
 def _find_norm(node: Node) -> RmsNorm | None:
@@ -36,14 +41,36 @@ def _find_norm(node: Node) -> RmsNorm | None:
     return RmsNorm(node, terms, total, weight, eps) if patterns.is_plain_sum(value(call)[1], terms) else None
 
 
+def _take_norms_before_experts(graph: Graph) -> None:
+    """Between two of our kernels, Inductor's norm would keep the second from starting early."""
+    for call in graph.find_nodes(op="call_function", target=torch.ops.vllm_ir.fused_add_rms_norm.default):
+        norm = next(filter(None, map(_find_norm, (item for item in call.users if item.args[1] == 0))), None)
+        if norm is None or not any(patterns.rows_behind(term).target in _PRODUCTS for term in norm.terms):
+            continue
+        # Inductor would join any op of its own to the norm.
+        if any(
+            getattr(reader.target, "namespace", None) in ("aten", "prims")
+            for reader in patterns.readers(norm.result)
+        ):
+            continue
+        x, residual = norm.terms
+        with graph.inserting_before(call):
+            results = results_of(graph, add_call(graph, rms_norm, x, norm.weight, residual, norm.eps))
+        for item in call.users:
+            item.replace_all_uses_with(results[item.args[1]])
+    graph.eliminate_dead_code()
+
+
 class FusionPass(InductorPass):
     def __call__(self, graph: Graph) -> None:
         stable_topological_sort(graph)  # vLLM's own passes leave that to the end
         graph.eliminate_dead_code()
         fuse(graph, _find_norm)
+        if runs_natively():
+            _take_norms_before_experts(graph)
 
     def uuid(self) -> Any:
-        return self.hash_source(FusionPass, _find_norm, repr(rewrites_id()))
+        return self.hash_source(FusionPass, _find_norm, _take_norms_before_experts, repr(rewrites_id()))
 
 
 def install() -> None:

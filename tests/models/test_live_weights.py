@@ -118,7 +118,7 @@ def test_a_prepared_layer_takes_weights_that_cannot_be_prepared(device, prepares
 
 
 @pytest.mark.parametrize("kind", ["moe", "granite", "ragged_moe"])
-def test_update_weights_gives_what_convert_does(device, kind):
+def test_update_weights_gives_what_convert_does(device, kind, prepares_anywhere):
     model, trained = fp8blk.convert(make_model(kind).to(device)), make_model(kind)
     for parameter in trained.parameters():
         parameter.data += torch.randn_like(parameter) / 50
@@ -126,6 +126,18 @@ def test_update_weights_gives_what_convert_does(device, kind):
     fp8blk.update_weights(model, iter(trained.state_dict().items()))
     assert addresses(model) == before
     assert_same_tensors(model.state_dict(), fp8blk.convert(trained).state_dict())
+
+
+@pytest.mark.parametrize("value", [0, 0.3])
+def test_placeholder_weights_are_updated_in_place(device, prepares_anywhere, value):
+    """Their scales are all the same, so they could be prepared, and the real weights could not."""
+    placeholder, trained = (nn.Linear(256, 256, device=device) for _ in range(2))
+    nn.init.constant_(placeholder.weight, value)
+    trained.weight.data *= torch.linspace(1, 2, 256, device=device)
+    layer = fp8blk.convert(placeholder, block_size=(64, 64))
+    before = addresses(layer)
+    fp8blk.update_weights(layer, trained.state_dict())
+    assert addresses(layer) == before
 
 
 def test_update_weights_does_not_round_scales_to_a_checkpoints_dtype(device):

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -69,6 +70,13 @@ def _values_of(scales: Tensor) -> Tensor:
 
 def _in_dtype(scales: Tensor, dtype: torch.dtype) -> Tensor:
     return scales if scales.dtype == dtype else _scales.from_float(_values_of(scales), dtype)
+
+
+def _has_powers_of_two(codes: Tensor, scales: Tensor) -> bool:
+    """Other scales, and those of zeros, can be prepared only by luck. The next weights would not fit."""
+    if not _preparation.has_values(codes):
+        return False
+    return bool((_values_of(scales).frexp().mantissa == 0.5).all() and bits(codes).max())
 
 
 class _Original(NamedTuple):
@@ -181,9 +189,9 @@ class QuantizedLayer(nn.Module):
         if self._shifted_block is not None or not self._prepares_here():
             return
         weights = {name: self._stored(name) for name in self._WEIGHTS}
-        # Scales that a split has repeated would join on some ranks alone, which would then round differently.
         are_powers_of_two = self.scale_format != "fp32" or weights[self._WEIGHTS[0]][1].element_size() == 1
-        if are_powers_of_two or not self._is_shard:
+        # Scales that a split has repeated would join on some ranks alone, which would then round differently.
+        if are_powers_of_two or (not self._is_shard and all(starmap(_has_powers_of_two, weights.values()))):
             operands = list(weights.values())
             self._shifted_block = _preparation.choose_block_size(operands, self._block, keeps_changes=True)
         to = self._shifted_block

@@ -144,7 +144,7 @@ CONTIGUOUS = (
 )
 # Each signature, and the names that have it.
 DEEP_GEMM = {
-    f"(a, b, d, c=None, {RECIPE.format('')})": "fp8_gemm_nt fp8_gemm_nn fp8_gemm_tn fp8_gemm_tt "
+    f"(a, b, d, c=None, {RECIPE.format('')}, alpha=None)": "fp8_gemm_nt fp8_gemm_nn fp8_gemm_tn fp8_gemm_tt "
     "fp8_fp4_gemm_nt fp8_fp4_gemm_nn fp8_fp4_gemm_tn fp8_fp4_gemm_tt",
     f"({CONTIGUOUS}, expected_m_for_psum_layout=None)": "m_grouped_fp8_gemm_nt_contiguous "
     "m_grouped_fp8_fp4_gemm_nt_contiguous",
@@ -160,12 +160,14 @@ DEEP_GEMM = {
     "(num_sms)": "set_num_sms",
     "(enabled)": "set_pdl",
     "(new_value)": "set_mk_alignment_for_contiguous_layout",
-    "(expected_m=None)": "get_theoretical_mk_alignment_for_contiguous_layout",
+    "(expected_m=None, num_groups=None)": "get_theoretical_mk_alignment_for_contiguous_layout",
     "(mn, element_size)": "get_tma_aligned_size",
     "(sf)": "get_mn_major_tma_aligned_tensor get_mn_major_tma_aligned_packed_ue8m0_tensor",
     "(sf, mn, k, recipe, num_groups=None, is_sfa=None, disable_ue8m0_cast=False)": (
         "transform_sf_into_required_layout"
     ),
+    "(x_fp8, sf, gran_k=128, use_packed_ue8m0=False)": "cast_back_from_fp8",
+    "(packed, sf, gran_k=128, use_packed_ue8m0=False)": "cast_back_from_fp4",
     "(x, use_ue8m0=False, gran_k=128, use_packed_ue8m0=False)": "per_token_cast_to_fp8 per_token_cast_to_fp4",
     "(x, use_ue8m0=False, gran_k=128)": "per_block_cast_to_fp8 per_channel_cast_to_fp8",
     "(x, dims, use_ue8m0=False)": "per_custom_dims_cast_to_fp8",

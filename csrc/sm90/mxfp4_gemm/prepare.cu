@@ -22,6 +22,13 @@ struct Source {
   Divisor by_blocks{uint32_t(ceil_div(k, kBlockK))};
 };
 
+// Bytes to be brought into L2, on multiples of 16. Each warp takes kPrefetchedInWarp of them.
+struct Prefetch {
+  const char* begin = nullptr;
+  unsigned bytes = 0;
+};
+constexpr unsigned kPrefetchedInWarp = 4096;
+
 // The threads of all CTAs that take part.
 struct Crew {
   int64_t thread, threads;
@@ -123,7 +130,13 @@ __device__ __forceinline__ void find_largest_scales(const Source& source, const 
 template <Element kElement>
 __global__ void __launch_bounds__(kThreads, 4)
     prepare_tokens(const __grid_constant__ Source source, const __grid_constant__ Tokens tokens,
-                   const Exchange exchange) {
+                   const Exchange exchange, const Prefetch prefetch) {
+  const unsigned warp = blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
+  if (threadIdx.x % 32 == 0 && warp < ceil_div(prefetch.bytes, kPrefetchedInWarp)) {
+    const unsigned offset = warp * kPrefetchedInWarp;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(prefetch.begin + offset),
+                 "r"(min(prefetch.bytes - offset, kPrefetchedInWarp)));
+  }
   wait_for_previous_kernel();
   let_next_kernel_start();
   const Crew crew{int64_t{blockIdx.x} * kThreads + threadIdx.x, int64_t{gridDim.x} * kThreads};
@@ -246,6 +259,19 @@ __global__ void __launch_bounds__(kThreads, 5)
   }
 }
 
+// A product cannot start without its exponents. Asked for only by its own kernel, they queue behind its
+// weights.
+Prefetch exponents_of(const GemmParams& params) {
+  constexpr int64_t kMostBytes = 2 << 20;
+  const Exponents exponents(params);
+  const View& view = exponents.view;
+  const int64_t skipped = -reinterpret_cast<uintptr_t>(view.data) % 16;
+  const int64_t bytes = int64_t{exponents.rows} * exponents.groups - skipped;
+  const bool is_dense = view.column_stride == bytes_of(view.element) && view.row_stride == exponents.groups;
+  if (params.shape.batches > 1 || !is_dense || bytes < 16 || bytes > kMostBytes) return {};
+  return {view.data + skipped, unsigned(bytes / 16 * 16)};
+}
+
 unsigned ctas_for(const Source& source, const Exchange& exchange) {
   const int64_t strips = int64_t{source.rows} * ceil_div(source.k, kBlockK) * kBlockStrips;
   return blocks_for(greatest(strips, exchange.count / kClearedInThread), kThreads);
@@ -266,11 +292,14 @@ void launch_prepare_tokens(const GemmParams& params, const Tokens& tokens, const
                       shape.k,
                       shape.block_k,
                       params.scale_format};
-  unsigned ctas = ctas_for(source, exchange);
+  const Prefetch prefetch = exponents_of(params);
+  unsigned ctas =
+      greatest(ctas_for(source, exchange), ceil_div(prefetch.bytes, kThreads / 32 * kPrefetchedInWarp));
   if (masked) ctas = least<unsigned>(ctas, ceil_div(kMaskedCtas, source.batches));  // most rows may be dead
   const auto run = [&](auto element) {
     launch(prepare_tokens<decltype(element)::value>,
-           {dim3(ctas, least(source.batches, kMostGridRows)), kThreads}, stream, source, tokens, exchange);
+           {dim3(ctas, least(source.batches, kMostGridRows)), kThreads}, stream, source, tokens, exchange,
+           prefetch);
   };
   if (params.a.element == Element::kE4M3) return run(ElementConstant<Element::kE4M3>{});
   with_float_type(params.a.element, run);

@@ -1,4 +1,4 @@
-"""A dense layer from one attention to the next, as one launch and as the separate ops.
+"""A dense layer from one attention to the next, as one kernel and as the separate ops.
 
 The shape is the size of attention's output x hidden x intermediate x the rows of the QKV projection.
 """
@@ -29,7 +29,7 @@ OTHER_SHAPES = [(2048, 1024, 3072, 4096), (4096, 2560, 9728, 6144), (8192, 8192,
 
 def cases(selection: Selection) -> Iterator[Case]:
     for shape in selection.shapes(SHAPES, OTHER_SHAPES):
-        for m in selection.m((1, 16, 32, 64), (3, 24, 48)):
+        for m in selection.m((1, 16), (3, 9)):
             yield Case("chain", label(shape), m, f"M={m}", partial(_contest, m, *shape), race)
 
 

@@ -11,6 +11,7 @@ from support.vllm_worker import engine  # isort: skip
 
 import pytest
 import torch
+import transformers
 from vllm.distributed import destroy_model_parallel
 from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
@@ -103,12 +104,12 @@ def scaled(codes, scales, widths):
     return codes.float() * scales
 
 
-def vllm_weights(folder, store):
+def vllm_weights(folder, store, **arguments):
     """The values of each linear layer and stack, and the names of those that are FP8."""
     limits = (
         {"limit_mm_per_prompt": {"image": 1, "video": 0}} if "vision_config" in read_config(folder) else {}
     )
-    with engine(folder, store, **limits) as config:
+    with engine(folder, store, **limits, **arguments) as config:
         try:
             model = get_model(vllm_config=config)
         finally:
@@ -183,6 +184,57 @@ def test_layers_that_vllm_has_other_names_for_are_not_misread(tmp_path, model_ty
     small_configs.build(model_type, "whole").bfloat16().save_pretrained(tmp_path / "bf16")
     assert main(["quantize", str(tmp_path / "bf16"), str(tmp_path / "fp8"), *flags.split()]) == 0
     assert_vllm_agrees(tmp_path / "fp8", tmp_path)
+
+
+def save_small(folder, class_name):
+    """Also a class that is no language model."""
+    model_class = getattr(transformers, class_name)
+    config = small_configs.shrink(model_class.config_class, "whole")
+    if class_name.startswith("Glm"):  # vLLM rotates half of each head
+        config.text_config.rope_parameters |= {"partial_rotary_factor": 0.5, "mrope_section": [4, 4, 8]}
+    model_class(config).bfloat16().save_pretrained(folder)
+
+
+@pytest.mark.parametrize("block", ["128x128", "channel"])
+@pytest.mark.parametrize(
+    ("class_name", "skip"),
+    [
+        ("BertModel", "layer.0"),
+        ("XLMRobertaForSequenceClassification", "layer.0 classifier"),
+        ("ModernBertModel", "layers.0"),
+        ("ModernBertForSequenceClassification", "layers.0 head classifier"),
+        ("Gemma3TextModel", "layers.0"),
+        ("Qwen3Model", "layers.0"),
+        ("WhisperForConditionalGeneration", "layers.0"),
+        ("GlmOcrForConditionalGeneration", "visual"),
+        ("Glm4vForConditionalGeneration", "visual"),
+    ],
+)
+def test_encoders_and_towers_that_vllm_has_other_names_for_are_not_misread(tmp_path, class_name, skip, block):
+    save_small(tmp_path / "bf16", class_name)
+    flags = ["--skip", *skip.split(), "--block-size", block]
+    assert main(["quantize", str(tmp_path / "bf16"), str(tmp_path / "fp8"), *flags]) == 0
+    assert_vllm_agrees(tmp_path / "fp8", tmp_path)
+
+
+def test_vllm_refuses_cosmos_3_edge(tmp_path, capsys):
+    save_small(tmp_path / "bf16", "Cosmos3EdgeForConditionalGeneration")
+    assert main(["quantize", str(tmp_path / "bf16"), str(tmp_path / "fp8"), "--skip", "layers.0"]) == 0
+    assert "vLLM refuses" in capsys.readouterr().err
+    with pytest.raises(RuntimeError, match="Cannot find any model weights"):
+        vllm_weights(tmp_path / "fp8", tmp_path / "store")
+
+
+def test_vllm_can_be_told_to_refuse_a_layer_that_it_does_not_find_in_the_list(tmp_path):
+    strict = {"model_loader_extra_config": {"enable_weights_track": True}}
+    save_small(tmp_path / "bf16", "Gemma3TextModel")
+    assert main(["quantize", str(tmp_path / "bf16"), str(tmp_path / "fp8"), "--skip", "layers.0"]) == 0
+    assert vllm_weights(tmp_path / "fp8", tmp_path / "store", **strict)[1]
+    config = read_config(tmp_path / "fp8")
+    del config["quantization_config"]["ignored_layers"]
+    write_checkpoint(tmp_path / "unlisted", config, read_tensors(tmp_path / "fp8"))
+    with pytest.raises(ValueError, match="not initialized.*weight_scale_inv"):
+        vllm_weights(tmp_path / "unlisted", tmp_path / "store", **strict)
 
 
 @pytest.mark.parametrize("size", small_configs.SIZES)

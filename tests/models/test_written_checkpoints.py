@@ -136,6 +136,28 @@ def test_what_is_left_is_also_listed_by_vllms_own_names():
     assert "model.layers.0.mixer.in_proj" in config["ignored_layers"]
 
 
+@pytest.mark.parametrize(
+    ("model_type", "skip", "name"),
+    [
+        ("ernie4_5_vl_moe", (), "model.layers.1.mlp.vision_experts_gate"),
+        ("ernie4_5_vl_moe", "layers.1", "model.layers.1.mlp.text_experts"),
+        ("olmo_hybrid", (), "model.layers.0.linear_attn.in_proj_ba.a_proj"),
+        ("step3p7", (), "vision_model.transformer.resblocks.0.attn.qkv_proj"),
+        ("paddleocr_vl", "layers.0", "layers.0.mlp.down_proj"),
+    ],
+)
+def test_vllms_names_for_routers_experts_and_towers_are_listed(model_type, skip, name):
+    model = fp8blk.convert(small_configs.build(model_type, "whole"), skip=skip)
+    assert name in model.config.quantization_config["ignored_layers"]
+
+
+def test_a_layer_that_vllm_cannot_leave_unquantized_is_not_written(tmp_path, capsys):
+    config = small_configs.shrink(type(AutoConfig.for_model("gte")), "whole")
+    AutoModel.from_config(config).save_pretrained(tmp_path / "bf16")
+    assert main(["quantize", str(tmp_path / "bf16"), str(tmp_path / "fp8"), "--skip", "layers.0"]) != 0
+    assert "vLLM would misread" in capsys.readouterr().err and not (tmp_path / "fp8").exists()
+
+
 def test_a_filter_that_splits_a_merged_layer_is_followed_with_a_warning(tmp_path, caplog):
     model = fp8blk.convert(make_family("llama"), filter=lambda name, _: name.endswith("q_proj"))
     model.save_pretrained(tmp_path)

@@ -152,19 +152,22 @@ def _following(content):
     return changes
 
 
+def shrink(config_class, size):
+    return config_class.from_dict(_shrunk(config_class().to_dict(), _rules(**SIZES[size])))
+
+
 def build(model_type, size):
     """The model in fp32, with weights large enough that every layer shows in the logits."""
     config_class, model_class = (
         transformers.CONFIG_MAPPING[model_type],
         getattr(transformers, CLASSES[model_type]),
     )
-    content = _shrunk(config_class().to_dict(), _rules(**SIZES[size]))
     with torch.device("meta"):
-        values = model_class(config_class.from_dict(content)).num_parameters()
+        values = model_class(shrink(config_class, size)).num_parameters()
     if values > _MOST_VALUES:
         raise ValueError(f"it keeps {values:,} parameters")
     torch.manual_seed(0)
-    model = model_class(config_class.from_dict(content))
+    model = model_class(shrink(config_class, size))
     for name, parameter in model.named_parameters():
         is_matrix = parameter.dim() > 1 and min(parameter.shape[-2:]) >= _HEAD // 2
         if parameter.is_floating_point() and (is_matrix or (name.endswith("bias") and not parameter.any())):

@@ -22,7 +22,7 @@ from .left_alone import left_alone
 from .parameters import layer_of
 from .readers import Entry
 from .recipes import ON_LOAD, PER_CHANNEL, PER_TENSOR, Recipe
-from .vllm_names import vllm_names
+from .vllm_names import unlistable, vllm_names
 from .weights import Weight
 
 _FLOAT8 = {"type": "float", "num_bits": 8, "symmetric": True}
@@ -144,14 +144,20 @@ class Plan:
         self.is_compressed, misreading = self._choose_form()
         others = others or {}
         linears, experts = left_alone(layout, self.entries, others)
-        aliases = vllm_names(layout.parameters.config, linears)
+        if lost := unlistable(layout.parameters.config, linears):
+            raise ValueError(
+                f"fp8blk: vLLM would misread the checkpoint, as it cannot leave {lost} unquantized; "
+                "quantize every layer of the encoder"
+            )
+        aliases, expert_aliases = (vllm_names(layout.parameters.config, part) for part in (linears, experts))
         if self.is_compressed:
-            self.config = self._compressed(linears + aliases + _with_experts(experts), bool(misreading))
+            left = linears + aliases + _with_experts(experts + expert_aliases)
+            self.config = self._compressed(left, bool(misreading))
             self.config |= _compressed_cache(cache, [*others, *layout.strays])
         else:
             self.config = self._fp8(linears + experts, bool(misreading)) | dict(cache)
-            if aliases:  # Servers prefer this key, and transformers the other.
-                self.config["ignored_layers"] = linears + aliases + experts
+            if aliases or expert_aliases:  # Servers prefer this key, and transformers the other.
+                self.config["ignored_layers"] = linears + aliases + experts + expert_aliases
         self.doubts = [f"vLLM refuses it, as {why}" for why in readers.vllm_refusals(layout, self.entries)]
         self.doubts = self.doubts or list(readers.vllm_doubts(layout, self.entries))
         if misreading:

@@ -225,6 +225,8 @@ def vllm_refusals(layout: Layout, entries: Entries) -> Iterator[str]:
         entry.is_expert for entry in entries.values()
     ):
         yield "its FP8 experts have no biases"
+    if layout.parameters.config.model_type == "cosmos3_edge":
+        yield "it reads this architecture only from the subfolders of a Diffusers pipeline"
     if reason := next(filter(None, map(_vllm_refusal, entries.values())), None):
         yield reason
     for parts, found in _merged(layout, entries):

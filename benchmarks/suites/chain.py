@@ -21,10 +21,8 @@ from ..mixture import silu_mul
 from . import Selection
 from .layer import NORM_EPS, TOLERANCE
 
-# Qwen3-1.7B, 8B and 32B
-SHAPES = [(2048, 2048, 6144, 4096), (4096, 4096, 12288, 6144), (8192, 5120, 25600, 10240)]
-# Qwen3-0.6B, Qwen3-4B and Llama-3-70B
-OTHER_SHAPES = [(2048, 1024, 3072, 4096), (4096, 2560, 9728, 6144), (8192, 8192, 28672, 10240)]
+SHAPES = [(2048, 2048, 6144, 4096), (4096, 4096, 12288, 6144)]  # Qwen3-1.7B and Qwen3-8B
+OTHER_SHAPES = [(4096, 2560, 9728, 6144), (3584, 3584, 18944, 4608)]  # Qwen3-4B and Qwen2-7B
 
 
 def cases(selection: Selection) -> Iterator[Case]:

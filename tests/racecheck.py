@@ -41,7 +41,9 @@ def launch(part, parts):
 def is_relayed(earlier, later):
     """Whether lane 0 arrives on behalf of the earlier access. Each is a thread and a place in a kernel."""
     (thread, place), (other_thread, _) = earlier, later
-    in_gemm = any(kernel in place for kernel in ("gemm_kernel", "mxfp8_kernel", "fused_experts", "run_chain"))
+    in_gemm = any(
+        kernel in place for kernel in ("gemm_kernel", "mxfp8_kernel", "mxfp4_", "fused_experts", "run_chain")
+    )
     return in_gemm and thread % 32 != 0 and thread // 32 != other_thread // 32
 
 

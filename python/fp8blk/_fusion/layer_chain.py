@@ -1,6 +1,5 @@
 """Joins a dense layer's four products, and what lies between them, into `_layer_chain`."""
 
-import operator
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from .. import _config
 from .._backends.gpu import architecture
 from .._ops.layer_chain import layer_chain
 from .._ops.registry import defaults_of
-from .nodes import add_call, by_name, results_of, with_rows_of
+from .nodes import add_call, by_name, result_of, results_of, with_rows_of
 from .patterns import readers, rows_behind, value
 
 ops = torch.ops.fp8blk
@@ -39,12 +38,6 @@ def _has_defaults(call: Any, free: tuple[str, ...]) -> bool:
     return all(plain[name] == defaults[name] for name in optional if name not in free)
 
 
-def _item(call: Node, index: int) -> Node | None:
-    return next(
-        (item for item in call.users if item.target is operator.getitem and item.args[1] == index), None
-    )
-
-
 def _sole_reader(*nodes: Node | None) -> Node | None:
     found = [readers(node) if node else set() for node in nodes]
     return next(iter(found[0])) if len(found[0]) == 1 and all(other == found[0] for other in found) else None
@@ -54,19 +47,16 @@ def _next_call(call: Node) -> Node | None:
     """The only reader of a product, or the only call that takes a quantizer's codes and scales, as `a`."""
     if isinstance(value(call), torch.Tensor):
         return _sole_reader(call)
-    items = _item(call, 0), _item(call, 1)
+    items = result_of(call, 0), result_of(call, 1)
     reader = _sole_reader(*items)
     return reader if reader and reader.args[:2] == items else None
 
 
 def _chain_from(first: Node) -> list[Node] | None:
-    calls = [first]
+    calls: list[Node] = []
     for target, free in _CALLS:
-        if calls[-1].target is not target or not _has_defaults(calls[-1], free):
-            return None
-        if len(calls) == len(_CALLS):
-            break
-        if (call := _next_call(calls[-1])) is None:
+        call = _next_call(calls[-1]) if calls else first
+        if call is None or call.target is not target or not _has_defaults(call, free):
             return None
         calls.append(call)
     return calls
@@ -98,7 +88,7 @@ def join_layer_chain(graph: Graph, first: Node) -> None:
     if calls is None or not _agree(calls):
         return
     _, mlp_norm, gate_up, down, qkv_norm, qkv = calls
-    residual, middle, total = _other_term(mlp_norm, first), _item(mlp_norm, 2), _item(qkv_norm, 2)
+    residual, middle, total = _other_term(mlp_norm, first), result_of(mlp_norm, 2), result_of(qkv_norm, 2)
     if (
         residual is None
         or _sole_reader(middle) is not qkv_norm

@@ -30,6 +30,12 @@ def results_of(graph: Graph, call: Node) -> list[Node]:
     return [add_call(graph, operator.getitem, call, index) for index in range(len(value(call)))]
 
 
+def result_of(call: Node, index: int) -> Node | None:
+    """The node that takes this one of the call's results, if the graph has one."""
+    items = (item for item in call.users if item.target is operator.getitem)
+    return next((item for item in items if item.args[1] == index), None)
+
+
 def _size(graph: Graph, node: Node, dim: int) -> Node | int:
     size = value(node).shape[dim]
     if isinstance(size, int):

@@ -14,7 +14,7 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 
 from ..._fusion import patterns
 from ..._fusion.inductor_pass import rewrites_id
-from ..._fusion.nodes import add_call, results_of
+from ..._fusion.nodes import add_call, result_of, results_of
 from ..._fusion.patterns import RmsNorm, value
 from ..._fusion.rewrites import fuse
 from ..._ops.quantize import rms_norm
@@ -37,14 +37,15 @@ def _find_norm(node: Node) -> RmsNorm | None:
         return None
     if count == 1:
         return patterns.norm_of(node, patterns.rows_behind(terms[0]), weight, eps)
-    total = next((item for item in call.users if item.args[1] == 1), None)
+    total = result_of(call, 1)
     return RmsNorm(node, terms, total, weight, eps) if patterns.is_plain_sum(value(call)[1], terms) else None
 
 
 def _take_norms_before_experts(graph: Graph) -> None:
     """Between two of our kernels, Inductor's norm would keep the second from starting early."""
     for call in graph.find_nodes(op="call_function", target=torch.ops.vllm_ir.fused_add_rms_norm.default):
-        norm = next(filter(None, map(_find_norm, (item for item in call.users if item.args[1] == 0))), None)
+        normed = result_of(call, 0)
+        norm = _find_norm(normed) if normed else None
         if norm is None or not any(patterns.rows_behind(term).target in _PRODUCTS for term in norm.terms):
             continue
         # Inductor would join any op of its own to the norm.

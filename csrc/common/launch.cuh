@@ -26,6 +26,7 @@ struct LaunchShape {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
+  bool cooperative = false;  // all CTAs run at the same time, so they may wait for each other
 
   // Such a grid is bound by latency, and gains more from sharing its SMs with the GEMMs around it than from a
   // large L1 cache.
@@ -36,10 +37,16 @@ template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, cudaStream_t stream,
             const Arguments&... arguments) {
   if (shape.shared_bytes > 0) allow_shared_memory(reinterpret_cast<const void*>(kernel));
-  cudaLaunchAttribute attributes[3];
+  cudaLaunchAttribute attributes[4];
   unsigned count = 0;
-  attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  if (shape.cooperative) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
+  }
+  if (!shape.cooperative || driver_version() >= 13000) {  // older drivers are not known to take both
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   if (shape.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};

@@ -5,16 +5,10 @@
 #include <type_traits>
 
 #include "common/elements.cuh"
+#include "common/warp_sum.cuh"
 #include "moe/route.h"
 
 namespace fp8blk {
-
-__device__ __forceinline__ float sum_over_warp(float value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2)
-    value = __fadd_rn(value, __shfl_xor_sync(~0u, value, distance));
-  return value;
-}
 
 // Turns the logits of one token into scores.
 class Scorer {
@@ -32,7 +26,7 @@ class Scorer {
     for (int distance = 1; distance < 32; distance *= 2)
       largest_ = fmaxf(largest_, __shfl_xor_sync(~0u, largest_, distance));
     for_each_logit([&](float logit) { sum_ = __fadd_rn(sum_, expf(logit - largest_)); });
-    sum_ = sum_over_warp(sum_);
+    sum_ = sum_over_lanes(sum_);
   }
 
   __device__ __forceinline__ float operator()(float logit) const {
@@ -181,7 +175,7 @@ __device__ __forceinline__ void store_choices(const RouteParams& params, int tok
       among_chosen ? expf(logit - __shfl_sync(~0u, logit, 0)) : Scorer(params, logits, params.experts)(logit);
   float weight = choice < 0 ? 0 : score;
   if (params.renormalize) {
-    const float sum = sum_over_warp(weight);
+    const float sum = sum_over_lanes(weight);
     weight /= sum < FLT_MIN ? FLT_MIN : sum;
   }
   if (const int lane = threadIdx.x % 32; lane < params.top_k) {

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kRouterThreads)
                         load_float(weight.at(0, expert, column), weight_type), sum);
     });
   });
-  sum = sum_over_warp(sum);
+  sum = sum_over_lanes(sum);
   if (threadIdx.x % 32 == 0) store_logit(params, token, expert, sum);
 }
 

@@ -1,5 +1,6 @@
 // Residual add, RMSNorm and usually quantization, a CTA for each row. A thread keeps its first strip in
 // registers; on rows too long for that, it reads its other strips back from the sum that it wrote.
+#include "common/warp_sum.cuh"
 #include "quantize/strip_grid.cuh"
 
 namespace fp8blk {
@@ -7,18 +8,12 @@ namespace {
 
 constexpr int kMaxThreads = 512;
 
-__device__ __forceinline__ float sum_over_warp(float value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
-  return value;
-}
-
 __device__ __forceinline__ float sum_over_cta(float value) {
   __shared__ float of_warps[32];
-  value = sum_over_warp(value);
+  value = sum_over_lanes(value);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
   __syncthreads();
-  return sum_over_warp(threadIdx.x % 32 < blockDim.x / 32 ? of_warps[threadIdx.x % 32] : 0);
+  return sum_over_lanes(threadIdx.x % 32 < blockDim.x / 32 ? of_warps[threadIdx.x % 32] : 0);
 }
 
 __device__ __forceinline__ float add_squares(float squares, const Strip& values) {

@@ -3,13 +3,22 @@
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 #include <cute/arch/mma_sm90.hpp>
+#include <cute/arch/util.hpp>
 
 #include "gemm/params.h"
 
 namespace fp8blk::sm90 {
 
+// A place in shared memory as wgmma's descriptors hold it: within the CTA, in units of 16 bytes.
+__device__ __forceinline__ uint32_t wgmma_address(uint32_t shared_address, uint32_t offset = 0) {
+  return ((shared_address & 0x3FFFF) + offset) / 16;
+}
+__device__ __forceinline__ uint32_t wgmma_address(const void* data, uint32_t offset = 0) {
+  return wgmma_address(cute::cast_smem_ptr_to_uint(data), offset);
+}
+
 // partial (+)= a 64 x 32 slab times kColumns x 32, both K-major in shared memory with the 128-byte swizzle.
-// Addresses are in units of 16 bytes.
+// Addresses come from wgmma_address.
 template <int kColumns>
 __device__ __forceinline__ void wgmma(float (&partial)[kColumns / 2], uint32_t slab, uint32_t columns,
                                       bool accumulate) {

@@ -148,16 +148,14 @@ class WarpRows {
     constexpr int kUnit = 16, kSteps = kStageBlocks * kParts, kMmas = kBlockK / 32 / kParts;
     constexpr uint64_t kSwizzled = uint64_t{1} << 62 | uint64_t{8 * kBlockK / kUnit} << 32;
     const Product& product = product_;
-    const auto address = [](const char* data) {
-      return (cute::cast_smem_ptr_to_uint(data) & 0x3FFFF) / kUnit;
-    };
-    uint64_t tokens = uint64_t(product.turn) << 32 | product.turn << 16 | address(product.codes(token & ~3));
+    uint64_t tokens =
+        uint64_t(product.turn) << 32 | product.turn << 16 | wgmma_address(product.codes(token & ~3));
     const float *token_scales = product.token_scales(token), *weight_scales = warp_scales();
     float upper = 0, lower = 0;
     Cursor slot;
 #pragma unroll 1
     for (int stage = 0; stage < product.stages; ++stage, slot.advance(product.ring)) {
-      const uint64_t slabs = kSwizzled | address(stage_codes(slot.index));
+      const uint64_t slabs = kSwizzled | wgmma_address(stage_codes(slot.index));
       float partials[kSteps][4];
       slot.wait_full(product.control().full[warp_ / 4]);
 #pragma unroll

@@ -12,7 +12,7 @@ class Operands {
   __device__ __forceinline__ Operands(const Arguments& args, int warp)
       // Through a shuffle, or ptxas would work the address out again at each use, from a slow register.
       : control_(__shfl_sync(~0u, cute::cast_smem_ptr_to_uint(&control_block()), 0)),
-        first_codes_(((control_ & 0x3FFFF) + kControlBytes) / 16),
+        first_codes_(wgmma_address(control_, kControlBytes)),
         end_(args.plan.stages * kStep) {
     const Shared<T> shared{args.layout};
     const int writers = args.plan.cluster_rows * args.plan.cluster_columns;

@@ -132,7 +132,7 @@ __device__ __forceinline__ void multiply_and_stage(const Arguments& args, const 
   constexpr int kParts = Scales::kParts, kPartUnits = kBlockK / kParts / kUnit;
   Header& shared = header();
   const int lane = lane_index();
-  const uint32_t first_codes = (cute::cast_smem_ptr_to_uint(stage_codes(args, 0)) & 0x3FFFF) / kUnit;
+  const uint32_t first_codes = wgmma_address(stage_codes(args, 0));
   Scales source(phase, item, warp);
   float sum[2][kValues] = {}, partial[2][kValues];
 #pragma unroll 1

@@ -3,8 +3,8 @@
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/mma_sm90.hpp>
 
+#include "sm90/common/wgmma.cuh"
 #include "sm90/mxfp8_gemm/shared_memory.cuh"
 
 namespace fp8blk::sm90::mxfp8 {
@@ -61,7 +61,7 @@ class StageReader {
 
   // As wgmma takes it.
   static __device__ __forceinline__ uint32_t address(int stage, int offset) {
-    return (address_of(first_stage() + stage * T::kStageBytes + offset) & 0x3FFFF) / 16;
+    return wgmma_address(first_stage() + stage * T::kStageBytes + offset);
   }
 
   // Lane i tells the i-th CTA that writes into this one's stages.

@@ -58,12 +58,15 @@ FAMILIES = {
         | {"num_experts": 2, "moe_intermediate_size": 384, "rope_parameters": _MROPE, "norm_topk_prob": True},
         "vision_config": _TOWER | {"deepstack_visual_indexes": []},
     },
-    "deepseek_v3": _SIZES | _ROUTED | _LATENT | {"num_key_value_heads": 4, "topk_method": "noaux_tc"},
+    "deepseek_v3": _SIZES
+    | _ROUTED
+    | _LATENT
+    | {"num_key_value_heads": 4, "topk_method": "noaux_tc", "moe_layer_freq": 1, "scoring_func": "sigmoid"},
     "glm4_moe": _HEADS | _ROUTED,
     "mixtral": _HEADS | _LOCAL,
     "granitemoe": _SIZES | _LOCAL,
     "llama4_text": _HEADS | _LOCAL | {"intermediate_size_mlp": 256},
-    "gpt_oss": _HEADS | _LOCAL | {"intermediate_size": 192},
+    "gpt_oss": _HEADS | _LOCAL | {"intermediate_size": 192, "swiglu_limit": 7.0},
     "gpt2": {
         "vocab_size": 96,
         "n_embd": 128,
@@ -102,14 +105,16 @@ FAMILIES = {
         "o_lora_rank": 128,
         "index_n_heads": 2,
         "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"],
-        "mlp_layer_types": ["moe", "moe"],
+        "mlp_layer_types": ["hash_moe", "moe"],
     },
 }
 
 
-def make_family(name):
+def make_family(name, **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model("llama" if name == "smollm2" else name, **copy.deepcopy(FAMILIES[name]))
+    config = AutoConfig.for_model(
+        "llama" if name == "smollm2" else name, **copy.deepcopy(FAMILIES[name] | changes)
+    )
     auto = AutoModelForImageTextToText if "vision_config" in FAMILIES[name] else AutoModelForCausalLM
     # Older releases of transformers cannot run their own DeepSeek V4 in bf16.
     dtype = torch.float32 if name == "deepseek_v4" else torch.bfloat16

@@ -34,8 +34,8 @@ def make_config(
         if (named := _named_class(content.get("architectures"))) is None:
             raise ValueError(
                 f"{path}: model_type is {json.dumps(model_type)}, which transformers "
-                f"{transformers.__version__} does not know; upgrade it, or pass fp8blk.from_pretrained a "
-                "model_class of that type, as fp8blk runs no code from a checkpoint"
+                f"{transformers.__version__} has no model for, and fp8blk runs no code from a checkpoint; "
+                "pass fp8blk.from_pretrained a model_class of that type, or try a later transformers"
             )
         content = {key: value for key, value in content.items() if key != "auto_map"}
         content["model_type"] = named.config_class.model_type
@@ -47,6 +47,27 @@ def make_config(
             )
         except Exception as error:  # each model validates in its own way
             raise ValueError(f"{path}: {' '.join(str(error).split())}") from error
+
+
+def keys_left_out(config: Any, content: dict[str, Any]) -> dict[str, Any]:
+    """What transformers took from a config file and would not write again. Servers may still need it."""
+    if content.get("model_type") != type(config).model_type:
+        return {}
+    written = {*config.to_dict(), "torch_dtype"}
+    return {key: value for key, value in content.items() if key not in written and not key.startswith("_")}
+
+
+def put_back(model: Any, keys: dict[str, Any]) -> None:
+    """Adds those to the model's config, unless they would undo a change that was made to it since."""
+    for key in keys:
+        vars(model.config).pop(key, None)
+    content = json.loads(model.config.to_json_string())
+    pop_quantization(content)
+    before, after = (
+        make_config(Path(CONFIG), each, type(model))[0].to_dict() for each in (content, content | keys)
+    )
+    if all(value == after.get(key) for key, value in before.items() if not key.startswith("_")):
+        vars(model.config).update(keys)
 
 
 def make_skeleton(path: Path, config: Any, model_class: Any = None) -> Any:

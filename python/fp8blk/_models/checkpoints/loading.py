@@ -15,7 +15,7 @@ from ...nn._layer import QuantizedLayer
 from .. import layer_choice
 from ..convert import finish
 from ..report import announce
-from . import strays
+from . import architecture, strays
 from .files import CONFIG, HUB_KEYWORDS, find_folder, read_json
 from .origin import AsPublished, Origin
 from .quantizer import PlaceLayers, make_savable
@@ -49,6 +49,7 @@ def _origin(source: Source, state: StateReader, keeps_other_parts: bool) -> Orig
     tensors, spellings, layout = source.tensors, source.spellings, source.layout
     names = {route.targets[0]: route.names for route in layout.routes}
     origin = Origin(layout.used, names, source.quantization.cache)
+    origin.config_keys = architecture.keys_left_out(source.config, source.content)
     carried = [name for name in source.strays if keeps_other_parts or strays.is_for_servers(name)]
     if any(spelling.is_mxfp4 for spelling in spellings.values()):
         carried += state.widened

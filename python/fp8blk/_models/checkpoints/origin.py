@@ -56,6 +56,8 @@ class Origin:
     weights: list[tuple[Entry, Weight]] = field(default_factory=list)
     """The quantized weights among those."""
     published: AsPublished | None = None
+    config_keys: dict[str, Any] = field(default_factory=dict)
+    """Those that transformers has respelled, such as DeepSeek V4's `compress_ratios`, which SGLang reads."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self  # it never changes

@@ -9,6 +9,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...nn._layer import QuantizedLayer
 from ..dequantize import dequantize
+from .architecture import put_back
 from .layout import identities
 from .origin import Origin
 from .recipes import PLAIN_STATE_DICT
@@ -49,6 +50,8 @@ class _Quantizer(HfQuantizer):
         writer = Writer(model, self.origin)
         tensors = writer.tensors()
         model.config.quantization_config = writer.config
+        if self.origin.config_keys:
+            put_back(model, self.origin.config_keys)
         model._weight_conversions = []  # the tensors have their stored names already
         return tensors, {}
 

@@ -64,6 +64,8 @@ class WeightReader:
         self.joins_parts = {"fmt", "modules_to_not_convert"} <= quantization.content.keys()
 
     def _candidates(self, names: Sequence[str], spelling: Spelling, scales: Tensor) -> list[Recipe]:
+        """`names` are the weight's, and then those of the layers that it goes to."""
+
         def is_named(recipe: Recipe) -> bool:
             return any(layer_choice.matches(name, recipe.targets) for name in names)
 
@@ -79,7 +81,10 @@ class WeightReader:
         ]
         # A lone number can mean only one thing, whatever the other weights' recipe is.
         is_lone = scales.numel() == 1 and scales.dim() < 2
-        return candidates + [replace(recipes[0], block_size=PER_TENSOR)] * is_lone
+        candidates += [replace(recipes[0], block_size=PER_TENSOR)] * is_lone
+        # A table is read by rows, so DeepSeek V4.1's are MXFP8 although its config says 32 x 32.
+        may_be_table = len(names) == 1 and scales.dtype in _scales.EXPONENT_BYTES
+        return candidates + [replace(recipes[0], block_size=MXFP8)] * may_be_table
 
     def _fitted(
         self, scales: Tensor, matrix: Matrix, block_size: tuple[int, int], parts: Sequence[int]

@@ -145,6 +145,11 @@ def has_values(q: Tensor) -> bool:
     return not (q.is_meta or is_fake(q) or q.numel() == 0)
 
 
+def are_powers_of_two(scales: Tensor) -> bool:
+    """Layers prepare no others: those can be shared only by chance, on which a reload could not count."""
+    return scales.dtype in _scales.EXPONENT_BYTES or bool((scales.float().frexp().mantissa == 0.5).all())
+
+
 def _faster_block_sizes(q: Tensor, block_size: Sequence[int]) -> list[tuple[int, int]]:
     """The fastest first."""
     bn, bk = block_size
@@ -216,14 +221,15 @@ def unshift(
     old_scales: Tensor,
     old_block_size: Sequence[int],
     changes: Changes,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """The codes that `shift` was given, byte for byte, from what it gave."""
-    old_q = q.new_empty(q.shape)
+    """The codes that `shift` was given, byte for byte, from what it gave. `out` may be `q`, or elsewhere."""
+    old_q = q.new_empty(q.shape) if out is None else out
     k, bk = q.shape[-1], old_block_size[1]
-    for codes, shared, old, out in matrices(q, scales, old_scales, old_q):
+    for codes, shared, old, matrix in matrices(q, scales, old_scales, old_q):
         for rows in _bands(codes, block_size):
             old_rows = _scales.of_rows(old, rows, codes.shape, old_block_size).double()
             factors = _factors(old_rows, _scales.of_rows(shared, rows, codes.shape, block_size), bk)
-            out[rows] = (_in_runs(codes[rows].float(), bk) / factors).flatten(1)[:, :k]
-    old_q.view(torch.uint8).view(-1)[changes.places] = changes.codes
+            matrix[rows] = (_in_runs(codes[rows].float(), bk) / factors).flatten(1)[:, :k].to(q.dtype)
+    old_q.view(torch.uint8).view(-1)[changes.places] = changes.codes.to(old_q.device)
     return old_q

@@ -16,6 +16,7 @@ from sglang.srt.plugins import load_plugins
 load_plugins()  # first, as in each of SGLang's processes
 
 from sglang.kernels.fused_op import BaseFusedOp
+from sglang.srt.arg_groups import model_override_base, overrides
 from sglang.srt.batch_overlap.single_batch_overlap import DownGemmOverlapArgs
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
@@ -33,12 +34,11 @@ from sglang.srt.layers.linear import (
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import fp8, fp8_utils
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
-from sglang.srt.model_executor.model_runner_components.weight_updater import (
-    _unsupported_derived_weight_cache_error,
-)
 from sglang.srt.model_loader import get_model
+from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import SpawnRanks, get_exec, publish
 from sglang.srt.server_args import ServerArgs
 from transformers import AutoConfig, AutoModelForCausalLM, OPTConfig, OPTForCausalLM
@@ -48,6 +48,7 @@ from support import oracle
 from support.checkpoint_weights import (
     MX,
     assert_linear,
+    compressed_tensors_config,
     experts_result,
     held_bytes,
     stored,
@@ -57,6 +58,7 @@ from support.checkpoint_weights import (
 )
 from support.mxfp4_weights import random_mxfp4
 from support.processes import start
+from support.tiny_models import assert_same_tensors
 
 
 @pytest.fixture(scope="session")
@@ -86,8 +88,9 @@ def recipe(block_size=(128, 128), **more):
 
 
 def load(layer, weights, shard_ids=None):
+    scales = layer.weight_scale_inv if hasattr(layer, "weight_scale_inv") else layer.weight_scale
     for index, weight in enumerate(weights):
-        for parameter, tensor in zip((layer.weight, layer.weight_scale_inv), weight, strict=True):
+        for parameter, tensor in zip((layer.weight, scales), weight, strict=True):
             parameter.weight_loader(parameter, tensor, *([shard_ids[index]] if shard_ids else []))
     layer.quant_method.process_weights_after_loading(layer)
     return layer
@@ -169,11 +172,82 @@ def test_per_channel_and_per_tensor_weights(block_size):
     oracle.assert_same_bits(fp8_utils.apply_fp8_linear(a, codes.T, scales, input_scale=a_scales), y)
 
 
-@pytest.mark.parametrize("switch", ["", "0"])
-def test_online_updates_are_refused_only_while_weights_are_prepared(monkeypatch, switch):
-    monkeypatch.setenv("FP8BLK_PREPARE", switch)
-    layer = load(ReplicatedLinear(256, 192, **recipe(MX)), [stored(192, 256, MX, torch.uint8)])
-    assert ("FP8BLK_PREPARE=0" in (_unsupported_derived_weight_cache_error(layer) or "")) == (not switch)
+def compressed_recipe(monkeypatch, block_size):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    config = compressed_tensors_config()
+    if block_size == MX:
+        config["format"] = "mxfp8-quantized"
+        for side in ("weights", "input_activations"):
+            config["config_groups"]["0"][side] |= {
+                "strategy": "group",
+                "group_size": 32,
+                "block_structure": None,
+            }
+    return {"quant_config": CompressedTensorsConfig.from_config(config), "params_dtype": torch.bfloat16}
+
+
+@pytest.mark.parametrize("block_size", [(128, 128), MX])
+def test_compressed_tensors_parts_that_end_inside_a_block(monkeypatch, block_size):
+    settings = compressed_recipe(monkeypatch, block_size)
+    layer, x = QKVParallelLinear(256, 64, 9, 3, bias=False, prefix="proj", **settings), tokens(5, 256)
+    is_mx = block_size == MX
+    weights = [stored(n, 256, block_size, torch.uint8 if is_mx else torch.float32) for n in (576, 192, 192)]
+    assert_linear(load(layer, weights, "qkv")(x)[0], x, weights, block_size, is_mx, group_size=128)
+
+
+def mxfp8_layer():
+    weight = stored(192, 256, MX, torch.uint8)
+    return load(ReplicatedLinear(256, 192, bias=False, **recipe(MX)), [weight]), weight
+
+
+def test_an_online_update_may_bring_the_codes_without_their_scales():
+    (layer, (codes, scales)), x = mxfp8_layer(), tokens(5, 256)
+    address, new = (
+        layer.fp8blk_prepared.scales()[0].data_ptr(),
+        codes.view(torch.uint8).roll(1, 1).view(codes.dtype),
+    )
+    assert not torch.equal(layer.weight_scale_inv, scales)
+    assert_same_tensors(layer.state_dict(), {"weight": codes, "weight_scale_inv": scales})
+    DefaultModelLoader.restore_weights_before_loading(layer, layer.weight.device)
+    layer.weight.weight_loader(layer.weight, new)
+    DefaultModelLoader.postprocess_weights(layer, layer.weight.device)
+    assert layer.fp8blk_prepared.scales()[0].data_ptr() == address
+    assert_linear(layer(x)[0], x, [(new, scales)], MX, power_of_two=True, group_size=128)
+    assert_same_tensors(layer.state_dict(), {"weight": new, "weight_scale_inv": scales})
+
+
+@pytest.mark.parametrize("settings", [{"load_format": "sharded_state"}, {"cpu_offload_gb": 1}], ids=str)
+def test_weights_that_sglang_writes_through_state_dict_are_not_prepared(monkeypatch, settings):
+    given = ServerArgs(model_path="dummy", device="cpu", **settings)
+    monkeypatch.setattr("fp8blk.hosts._sglang.reloading.get_server_args", lambda: given)
+    (layer, _), weight, x = mxfp8_layer(), stored(192, 256, MX, torch.uint8), tokens(5, 256)
+    for held, new in zip(layer.state_dict().values(), weight, strict=True):
+        held.copy_(new)
+    assert_linear(layer(x)[0], x, [weight], MX, power_of_two=True)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "declared", "settings", "is_withdrawn"),
+    [
+        ("GptOssForCausalLM", {"moe_runner_backend": "marlin"}, {}, True),
+        ("GptOssForCausalLM", {"moe_runner_backend": "marlin"}, {"enable_lora": True}, False),
+        ("MiMoV2ForCausalLM", {"moe_runner_backend": "marlin"}, {"moe_a2a_backend": "deepep"}, False),
+        ("NemotronHForCausalLM", {"moe_runner_backend": "flashinfer_cutlass"}, {}, False),
+        (
+            "NemotronHForCausalLM",
+            {"moe_runner_backend": "flashinfer_cutlass", "quantization": "modelopt_fp8"},
+            {},
+            True,
+        ),
+    ],
+)
+def test_a_models_default_runner(monkeypatch, architecture, declared, settings, is_withdrawn):
+    """These are what SGLang declares on Hopper."""
+    monkeypatch.setitem(model_override_base._MODEL_OVERRIDE_FNS, architecture, [lambda *_: declared])
+    monkeypatch.setattr(model_override_base, "_PREDICATE_OVERRIDE_FNS", [])
+    given = ServerArgs(model_path="dummy", device="cpu", **settings)
+    [(_, kept)] = overrides.collect_model_override_declarations(architecture, given, None)
+    assert ("moe_runner_backend" not in kept) == is_withdrawn
 
 
 class Attention(torch.nn.Module):
@@ -188,33 +262,42 @@ class Attention(torch.nn.Module):
 def test_norms_and_swiglu_are_fused_in_a_model(tmp_path, monkeypatch, model_type):
     """Attention needs a GPU, so it is replaced, in the fused model and the plain one alike."""
     sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = AutoConfig.for_model(model_type, vocab_size=128, num_hidden_layers=2, head_dim=128, **sizes)
-    fp8blk.convert(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)).save_pretrained(tmp_path)
+    config = AutoConfig.for_model(model_type, vocab_size=128, num_hidden_layers=3, head_dim=128, **sizes)
+    source = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, parameter in source.named_parameters():
+        if "norm" in name or "bias" in name:
+            parameter.uniform_(0.5, 2)
+    fp8blk.convert(source).save_pretrained(tmp_path)
+    monkeypatch.setattr("fp8blk._fusion.layer_chain.architecture", lambda device: "sm90")
     module = importlib.import_module(f"sglang.srt.models.{model_type}")
     monkeypatch.setattr(module, "get_rope", lambda *_, **__: Rotation())
     monkeypatch.setattr(module, "RadixAttention", Attention)
     model = get_model(
         model_config=ModelConfig(str(tmp_path)), load_config=LoadConfig(), device_config=DeviceConfig("cpu")
     ).model
+    for theirs, ours in zip(model.layers, source.model.layers, strict=True):
+        scales = torch.cat([ours.mlp.gate_proj.weight_scale_inv, ours.mlp.up_proj.weight_scale_inv])
+        oracle.assert_same_bits(theirs.mlp.gate_up_proj.weight_scale_inv.data, scales)
     for layer in model.modules():
-        if model_type == "llama" and hasattr(layer, "weight_scale_inv"):
-            layer.weight_scale_inv.fill_(2e-4)  # SGLang's loader for Llama skips these
         if isinstance(layer, BaseFusedOp):
             layer._forward_method = layer.forward_native
 
-    def run():
+    def run(mode=ForwardMode.EXTEND):
         ids = torch.arange(9)
-        batch = ForwardBatch(ForwardMode.EXTEND, 1, ids, ids[:1], ids[-1:], ids, 9)
+        batch = ForwardBatch(mode, 1, ids, ids[:1], ids[-1:], ids, 9)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             states = model(ids, ids, batch)
         return states, collections.Counter(event.name for event in profile.events())
 
     fused, calls = run()
-    assert (calls["fp8blk::rms_norm_quantize"], calls["fp8blk::gemm_silu_mul_quantize"]) == (4, 2)
+    assert (calls["fp8blk::rms_norm_quantize"], calls["fp8blk::gemm_silu_mul_quantize"]) == (6, 3)
+    decoded, calls = run(ForwardMode.DECODE)
+    assert calls["fp8blk::_layer_chain"] == 2
+    oracle.assert_same_bits(decoded, fused)  # on the CPU the chain is the same ops
     for layer in model.modules():
         vars(layer).pop("forward", None)
     plain, calls = run()
-    assert calls["fp8blk::linear"] == 8 and oracle.relative_error(fused, plain.double()) < 0.07
+    assert calls["fp8blk::linear"] == 12 and oracle.relative_error(fused, plain.double()) < 0.07
 
 
 class Rotation(torch.nn.Module):

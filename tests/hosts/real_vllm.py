@@ -39,12 +39,14 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kMxfp8Dynamic,
 )
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.reload import inplace
 from vllm.model_inspection import collect_layer_backends
 from vllm.models.deepseek_v4.common.grouped_wo_a import DeepseekV4GroupedWoA
 from vllm.models.deepseek_v41 import DeepseekV4FP8Config
 from vllm.platforms import current_platform
 
 import fp8blk
+from fp8blk.hosts._prepared import all_prepared
 from support import oracle, tiny_models
 from support.checkpoint_weights import (
     MX,
@@ -240,6 +242,44 @@ def test_a_prepared_weight_is_reloaded_at_the_same_addresses(config, is_processe
     assert_linear(layer(x)[0], x, [weight], MX, power_of_two=True, group_size=128)
     assert addresses == (layer.weight.data_ptr(), layer.fp8blk_prepared.scales()[0].data_ptr())
     assert oracle.relative_error(values(layer.weight, layer.weight_scale, MX), values(*weight, MX)) < 1e-4
+
+
+@pytest.mark.parametrize("how", ["direct", "layerwise", "kernel format", "load_state_dict"])
+def test_a_prepared_model_gives_and_takes_the_checkpoints_bytes(tmp_path, monkeypatch, how):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise" if how == "layerwise" else "auto")
+    for seed in (0, 1):
+        source = tiny_models.make_model("moe", mlp_only_layers=[0])
+        for parameter in source.parameters():
+            parameter.data *= torch.logspace(seed, 1 - seed, parameter.shape[-1])
+        fp8blk.convert(source, block_size=(32, 32), scale_format="ue8m0").save_pretrained(
+            tmp_path / str(seed)
+        )
+
+    def results(config, model):
+        torch.manual_seed(0)
+        x = tokens(9, HIDDEN)
+        with set_forward_context(None, config, num_tokens=len(x)):
+            return torch.cat([layer.mlp(x.clone()) for layer in model.model.layers])
+
+    with engine(tmp_path / "1") as config:
+        expected = results(config, get_model(vllm_config=config))
+    with monkeypatch.context() as patch, engine(tmp_path / "1") as config:
+        patch.setenv("FP8BLK_PREPARE", "0")
+        plain = get_model(vllm_config=config)
+    with engine(tmp_path / "0") as config:
+        model = get_model(vllm_config=config)
+        prepared = all_prepared(model)
+        addresses = [scales.data_ptr() for each in prepared for scales in each.scales()]
+        if how == "load_state_dict":
+            model.load_state_dict(plain.state_dict())
+        elif how == "kernel format":
+            inplace.reload_weights(config, model, plain.named_parameters(), None, False)
+        else:
+            inplace.reload_weights(config, model, None, str(tmp_path / "1"), True)
+        assert len(prepared) == 7 and not any(each._is_stale for each in prepared)
+        assert addresses == [scales.data_ptr() for each in prepared for scales in each.scales()]
+        oracle.assert_same_bits(results(config, model), expected)
+        tiny_models.assert_same_tensors(model.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize("block_size", [(128, 128), (32, 32)])
@@ -449,7 +489,10 @@ def test_mxfp4_experts(config, recipe):
         getattr(layer, f"{stack}_weight").copy_(codes), getattr(layer, f"{stack}_weight_scale").copy_(scales)
         matrices.append(matrix)
     biases = (layer.w13_bias.normal_().clone(), layer.w2_bias.normal_()) if is_gpt_oss else (0, 0)
+    loaded = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
     layer.quant_method.process_weights_after_loading(layer)
+    tiny_models.assert_same_tensors(layer.state_dict(), loaded)
+    layer.load_state_dict(loaded)
     x, ids, weights = routing(2)
     y = layer.quant_method.apply(layer, x, weights, ids, None, None)
     activate = swiglu(7, 1.702, 1, interleaved=True) if is_gpt_oss else swiglu(2)

@@ -3,7 +3,6 @@
 import importlib.metadata
 import inspect
 import json
-import types
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from fp8blk.hosts import _cut_blocks, _hooks, _plugins, _prepared, _terms
 from support import oracle
 from support.checkpoint_weights import MX, stored, values
 from support.processes import start
+from support.tiny_models import assert_same_tensors
 
 HOSTS = {"vllm.general_plugins": _plugins.vllm, "sglang.srt.plugins": _plugins.sglang}
 
@@ -102,27 +102,35 @@ def test_shards_get_the_largest_blocks_that_they_do_not_cut(own, whole, smaller)
 
 
 def loaded(layer, weight):
-    for parameter, tensor in zip((layer.codes, layer.scales), weight, strict=True):
+    for parameter, tensor in zip(layer.parameters(), weight, strict=True):
         parameter.weight_loader(parameter, tensor)
-    return _prepared.prepare(layer, [(layer.codes, layer.scales)], MX)
+    return _prepared.prepare(layer, ["weight"], MX, lambda: True)
 
 
-def host_layer():
-    layer = types.SimpleNamespace(
-        **dict(zip(("codes", "scales"), stored(200, 320, MX, torch.uint8), strict=True))
-    )
-    layer.codes.weight_loader = layer.scales.weight_loader = torch.Tensor.copy_
+def host_layer(device="cpu"):
+    layer = torch.nn.Module()
+    for name, tensor in zip(("weight", "weight_scale"), stored(200, 320, MX, torch.uint8), strict=True):
+        setattr(layer, name, torch.nn.Parameter(tensor.to(device), requires_grad=False))
+        getattr(layer, name).weight_loader = torch.Tensor.copy_
     return layer
 
 
-def test_a_prepared_layer_is_right_in_both_block_sizes_after_each_load():
-    layer, addresses = host_layer(), set()
-    for _ in range(2):
-        weight = stored(200, 320, MX, torch.uint8)
-        prepared = loaded(layer, weight)
-        wide = values(layer.codes, *prepared.scales(), (128, 128))
-        assert torch.equal(wide, values(layer.codes, layer.scales, MX))
-        assert oracle.relative_error(wide, values(*weight, MX)) < 1e-4
+def test_a_prepared_layer_is_right_in_both_block_sizes_and_gives_the_loaded_bytes(device):
+    layer, addresses = host_layer(device), set()
+    for how in ("loaders", "loaders", "state_dict", "state_dict without the scales"):
+        codes, scales = stored(200, 320, MX, torch.uint8)
+        codes.view(torch.uint8)[:, 0] = 1  # the least code, which a shift loses
+        if how == "loaders":
+            prepared = loaded(layer, (codes, scales))
+        elif how == "state_dict":
+            layer.load_state_dict({"weight": codes, "weight_scale": scales})
+        else:
+            scales = layer.state_dict()["weight_scale"]
+            layer.load_state_dict({"weight": codes}, strict=False)
+        wide = values(layer.weight, *prepared.scales(), (128, 128))
+        assert torch.equal(wide, values(layer.weight, layer.weight_scale, MX))
+        assert 0 < oracle.relative_error(wide.cpu(), values(codes, scales, MX)) < 1e-4
+        assert_same_tensors(layer.state_dict(), {"weight": codes, "weight_scale": scales})
         addresses.add(prepared.scales()[0].data_ptr())
     assert len(addresses) == 1
 

@@ -105,6 +105,14 @@ def test_a_layer_that_is_prepared_by_rows_is_reloaded_and_copied(device, prepare
         assert distance(own(x), other(x)) < 1e-5
 
 
+@pytest.mark.parametrize("scale_format", ["fp32", "ue8m0"])
+def test_the_scales_values_decide_whether_a_layer_is_prepared(prepares_anywhere, scale_format):
+    """Equal scales could be shared whatever they are, but the next weight's could not."""
+    codes, recipe = linear_state()["weight"], {"block_size": (64, 64), "scale_format": scale_format}
+    for scale, expected in [(0.25, (128, 128)), (0.3, None)]:
+        assert Linear.from_quantized(codes, torch.full((4, 4), scale), **recipe)._shifted_block == expected
+
+
 def unshiftable_state():
     state = snapshot(mxfp8_layer("linear", "cpu")[0])
     return state | {"weight_scale_inv": torch.rand(384, 8) + 1}

@@ -72,13 +72,6 @@ def _in_dtype(scales: Tensor, dtype: torch.dtype) -> Tensor:
     return scales if scales.dtype == dtype else _scales.from_float(_values_of(scales), dtype)
 
 
-def _has_powers_of_two(codes: Tensor, scales: Tensor) -> bool:
-    """Other scales, and those of zeros, can be prepared only by luck. The next weights would not fit."""
-    if not _preparation.has_values(codes):
-        return False
-    return bool((_values_of(scales).frexp().mantissa == 0.5).all() and bits(codes).max())
-
-
 class _Original(NamedTuple):
     """What gives a shifted weight's own codes back."""
 
@@ -183,15 +176,19 @@ class QuantizedLayer(nn.Module):
     def _prepares_here(self) -> bool:
         return self._device.type == "cuda" and not (self._is_new or self._is_captured)
 
+    def _may_shift(self, codes: Tensor, scales: Tensor) -> bool:
+        if not (_preparation.has_values(codes) and _preparation.are_powers_of_two(scales)):
+            return False
+        # Zeros are a placeholder, whose scales say nothing of the next weights'.
+        return self.scale_format != "fp32" or bool(bits(codes).max())
+
     @torch.inference_mode(False)
     def _prepare(self, *, widen: bool = False) -> None:
         """With `widen`, 16-bit scales become float32, so that any later ones can be written in place."""
         if self._shifted_block is not None or not self._prepares_here():
             return
         weights = {name: self._stored(name) for name in self._WEIGHTS}
-        are_powers_of_two = self.scale_format != "fp32" or weights[self._WEIGHTS[0]][1].element_size() == 1
-        # Scales that a split has repeated would join on some ranks alone, which would then round differently.
-        if are_powers_of_two or (not self._is_shard and all(starmap(_has_powers_of_two, weights.values()))):
+        if all(starmap(self._may_shift, weights.values())):
             operands = list(weights.values())
             self._shifted_block = _preparation.choose_block_size(operands, self._block, keeps_changes=True)
         to = self._shifted_block

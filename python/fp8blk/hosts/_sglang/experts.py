@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.quantization.mxfp8_input import batch_invariant_or_deterministic
@@ -14,10 +15,12 @@ from torch import Tensor
 from ..._activation import Activation
 from ..._ops.moe import moe
 from ...nn._experts import FUSED_GROUP_SIZES
-from .._prepared import NO_ONLINE_UPDATES, prepare, prepared_of
+from .._prepared import prepare, prepared_of
 from .._terms import MX_BLOCK, invariant_if, separate_gate_and_up, why_not_here
+from .reloading import may_rewrite_weights
 
 Function = Callable[..., Any]
+_MXFP4_MODELS = ("GptOss", "DeepseekV4", "MiMoV2")
 _MXFP4_SCALES = "fp8blk_mxfp4_scales"  # on a layer: the names of its two parameters
 
 
@@ -123,12 +126,7 @@ def _process_block_weights(own: Function, method: Any, layer: Any) -> None:
     elif method.is_fp4_expert or method.convert_mxfp8_to_block:
         own(method, layer)
     elif not get_exec().moe.enable_eplb and layer.w2_weight.shape[2] % method.weight_block_size[0] == 0:
-        weights = [
-            (layer.w13_weight, layer.w13_weight_scale_inv),
-            (layer.w2_weight, layer.w2_weight_scale_inv),
-        ]
-        if prepare(layer, weights, method.weight_block_size):
-            layer._derived_weight_cache_error = NO_ONLINE_UPDATES
+        prepare(layer, ["w13_weight", "w2_weight"], method.weight_block_size, may_rewrite_weights)
 
 
 def _process_mxfp4_weights(own: Function, method: Any, layer: Any) -> None:
@@ -147,25 +145,28 @@ def _process_mxfp4_weights(own: Function, method: Any, layer: Any) -> None:
         )
 
 
-def _model_defaults(own: Function, architecture: str, *args: Any, **kwargs: Any) -> Any:
-    """SGLang names a runner by itself for these models' MXFP4 experts, which would then not come to us."""
-    declarations = own(architecture, *args, **kwargs)
-    if architecture in ("GptOssForCausalLM", "DeepseekV4ForCausalLM"):
-        for _, settings in declarations:
-            if settings.get("moe_runner_backend") in ("marlin", "flashinfer_mxfp4") and not why_not_here():
-                del settings["moe_runner_backend"]
+def _would_take_experts(settings: Any) -> bool:
+    """If no runner is named. SGLang's Triton runner, which LoRA needs, has neither MXFP4 nor MXFP8."""
+    has_lora = settings.enable_lora or settings.lora_paths
+    return settings.moe_a2a_backend in (None, "none") and not has_lora and not why_not_here()
+
+
+def _model_defaults(own: Function, architecture: str, server_args: Any, *args: Any, **kwargs: Any) -> Any:
+    """SGLang names a runner by itself for some models' experts, which would then not come to us."""
+    declarations = own(architecture, server_args, *args, **kwargs)
+    for _, settings in declarations:
+        runner = settings.get("moe_runner_backend")
+        is_mxfp4 = architecture.startswith(_MXFP4_MODELS) and runner in ("marlin", "flashinfer_mxfp4")
+        is_nemotron_fp8 = (settings.get("quantization"), runner) == ("modelopt_fp8", "flashinfer_cutlass")
+        if (is_mxfp4 or is_nemotron_fp8) and _would_take_experts(resolving_view(server_args)):
+            del settings["moe_runner_backend"]
     return declarations
 
 
 def _quantization_defaults(own: Function, view: Any) -> Any:
     """The same for MXFP8."""
     settings = own(view)
-    is_default = (view.quantization, view.moe_runner_backend, view.moe_a2a_backend) == (
-        "mxfp8",
-        "auto",
-        "none",
-    )
-    if is_default and not why_not_here():
+    if (view.quantization, view.moe_runner_backend) == ("mxfp8", "auto") and _would_take_experts(view):
         settings.pop("moe_runner_backend", None)
     return settings
 

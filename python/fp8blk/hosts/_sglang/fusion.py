@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..._ops.gemm import gemm_silu_mul_quantize
 from ..._ops.quantize import quantize, rms_norm_quantize
+from .chain import join_layers
 from .linear import Operands, Quantized, operands_of
 
 _LAYERS = (
@@ -27,6 +28,7 @@ _LAYERS = (
 )
 _GROUP_SIZES = (32, 64, 128)  # those that the fused norm has kernels for
 _MLPS = ("llama.LlamaMLP", "qwen2.Qwen2MLP")
+_DENSE_BODIES = ("llama.LlamaModel", "qwen2.Qwen2Model", "qwen3.Qwen3Model")
 
 
 def _kind(module: nn.Module) -> str:
@@ -96,6 +98,11 @@ def _fuse_norm(norm: Any, owner: nn.Module, name: str) -> None:
         norm.forward = functools.partial(_norm, norm, owner, name)
 
 
+def _is_all_fused(layer: Any) -> bool:
+    parts = ("input_layernorm", "post_attention_layernorm", "mlp")
+    return _kind(layer) in _LAYERS and all("forward" in vars(getattr(layer, name)) for name in parts)
+
+
 def fuse(model: Any) -> None:
     for module in model.modules():
         if _kind(module) in _MLPS and type(module.act_fn) is SiluAndMul and operands_of(module.down_proj):
@@ -104,6 +111,9 @@ def fuse(model: Any) -> None:
             _fuse_norm(module.input_layernorm, module.self_attn, "qkv_proj")
             if _kind(module.mlp) in _MLPS:
                 _fuse_norm(module.post_attention_layernorm, module.mlp, "gate_up_proj")
+    for body in model.modules() if torch.distributed.get_world_size() == 1 else ():
+        if _kind(body) in _DENSE_BODIES and all(map(_is_all_fused, body.layers)):
+            join_layers(body)
 
 
 def _initialize_model(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

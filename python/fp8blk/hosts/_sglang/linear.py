@@ -14,8 +14,9 @@ from torch import Tensor
 
 from ..._ops.gemm import gemm, linear
 from .._cut_blocks import repeat_when_loading, smaller_blocks
-from .._prepared import NO_ONLINE_UPDATES, prepare, prepared_of
+from .._prepared import prepare, prepared_of, scales_name
 from .._terms import MX_BLOCK, invariant_if, say_once, why_not_block, why_not_here
+from .reloading import may_rewrite_weights
 
 Function = Callable[..., Any]
 
@@ -115,26 +116,32 @@ def _resolve_mxfp8_backend(own: Function) -> Any:
     return fp8_utils.Mxfp8DenseGemmBackend.UNSUPPORTED if _takes_linear_layers() else own()
 
 
-def _our_function(method: Any) -> Any:
-    name = "w8a8_mxfp8_linear" if getattr(method, "use_mxfp8", False) else "w8a8_block_fp8_linear"
-    function = getattr(method, name, None)
-    return function if getattr(function, "func", None) in (fp8blk_linear, fp8blk_mxfp8_linear) else None
+def _method(layer: Any) -> Any:
+    """Under compressed-tensors the layer's scheme does the method's work."""
+    return getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
 
 
-def _block_size(method: Any) -> tuple[int, int]:
-    return MX_BLOCK if method.use_mxfp8 else tuple(method.weight_block_size)
+def _our_function(layer: Any) -> Any:
+    method = _method(layer)
+    function = getattr(method, "w8a8_block_fp8_linear", None) or getattr(method, "w8a8_mxfp8_linear", None)
+    is_ours = getattr(function, "func", None) in (fp8blk_linear, fp8blk_mxfp8_linear)
+    has_blocks = getattr(method, "block_quant", True) and not getattr(method, "use_marlin", False)
+    return function if is_ours and has_blocks else None
+
+
+def _block_size(layer: Any) -> tuple[int, int]:
+    is_mxfp8 = _our_function(layer).func is fp8blk_mxfp8_linear
+    return MX_BLOCK if is_mxfp8 else tuple(_method(layer).weight_block_size)
 
 
 def operands_of(layer: Any) -> Operands | None:
     """None for a layer that is not a block-scaled one of ours."""
-    method: Any = getattr(layer, "quant_method", None)
-    function = _our_function(method)
-    if function is None or method.use_marlin:
+    if (function := _our_function(layer)) is None:
         return None
     if prepared := prepared_of(layer):
         [scales], block_size = prepared.scales(), prepared.block_size
     else:
-        scales, block_size = layer.weight_scale_inv, _block_size(method)
+        scales, block_size = getattr(layer, scales_name(layer, "weight")), _block_size(layer)
     settings = function.keywords.get("scale_format", "ue8m0"), function.keywords["is_invariant"]
     return Operands(layer.weight, scales, block_size, *settings)
 
@@ -153,7 +160,7 @@ def _create_weights(
 ) -> None:
     sizes = (input_size_per_partition, output_partition_sizes, input_size)
     given, smaller = method.weight_block_size, None
-    if _our_function(method) and method.is_checkpoint_fp8_serialized and not skip_block_quant_check:
+    if _our_function(layer) and method.is_checkpoint_fp8_serialized and not skip_block_quant_check:
         # SGLang lets no part of a fused layer end inside a block, not even the last.
         smaller = smaller_blocks(given, *sizes, output_size if len(output_partition_sizes) == 1 else 0)
     if smaller:  # each layer has a method of its own, but all share the config, which the loaders read
@@ -164,8 +171,37 @@ def _create_weights(
         repeat_when_loading(layer.weight_scale_inv, given, smaller)
 
 
+def _create_compressed_weights(
+    own: Function,
+    method: Any,
+    layer: Any,
+    input_size_per_partition: int,
+    output_partition_sizes: list[int],
+    input_size: int,
+    output_size: int,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    sizes = (input_size_per_partition, output_partition_sizes, input_size, output_size)
+    given: Any = getattr(layer.scheme, "weight_block_size", None)
+    smaller = smaller_blocks(given, *sizes) if given and _our_function(layer) else None
+    if smaller:
+        layer.scheme.weight_block_size = smaller
+        method.quant_config = copy.copy(method.quant_config)
+        weights = layer.scheme.weight_quant.model_copy(update={"block_structure": smaller})
+        method.quant_config.target_scheme_map = {"Linear": {"weights": weights}}
+    own(method, layer, *sizes, *args, **kwargs)
+    if smaller:
+        repeat_when_loading(layer.weight_scale, given, smaller)
+
+
+def _least_capability_for_mxfp8(own: Function, *args: Any) -> Any:
+    """SGLang's own kernels would need Blackwell."""
+    return 0 if _takes_linear_layers() else own(*args)
+
+
 def _process_block_weights(own: Function, method: Any, layer: Any) -> None:
-    if _our_function(method) is None or method.use_marlin:
+    if _our_function(layer) is None:
         own(method, layer)
         return
     # These would keep a bf16 copy of the weight, and send few tokens to another kernel.
@@ -174,8 +210,23 @@ def _process_block_weights(own: Function, method: Any, layer: Any) -> None:
         envs.SGLANG_ENABLE_FP8_SMALL_M_W8A16.override(False),
     ):
         own(method, layer)
-    if prepare(layer, [(layer.weight, layer.weight_scale_inv)], _block_size(method)):
-        layer._derived_weight_cache_error = NO_ONLINE_UPDATES
+    prepare(layer, ["weight"], _block_size(layer), may_rewrite_weights)
+
+
+def _load_llama(own: Function, model: Any, weights: Any) -> Any:
+    """This loader looks for block scales under a name that its layers lack, and would skip them."""
+    layers = [
+        layer for layer in model.modules() if _our_function(layer) and hasattr(layer, "weight_scale_inv")
+    ]
+    for layer in layers:
+        # One parameter under two names would be listed only once.
+        layer.weight_scale = Tensor._make_subclass(type(layer.weight_scale_inv), layer.weight_scale_inv.data)
+        vars(layer.weight_scale).update(vars(layer.weight_scale_inv))
+    try:
+        return own(model, weights)
+    finally:
+        for layer in layers:
+            del layer.weight_scale
 
 
 def _apply(own: Function, method: Any, layer: Any, x: Any, bias: Tensor | None = None) -> Any:
@@ -221,6 +272,8 @@ def _apply_scaled(
 
 
 _FP8 = "layers.quantization.fp8"
+_COMPRESSED = "layers.quantization.compressed_tensors"
+_COMPRESSED_METHOD = f"{_COMPRESSED}.compressed_tensors:CompressedTensorsLinearMethod"
 HOOKS: dict[str, Function] = {
     f"{_FP8}_utils:dispatch_w8a8_block_fp8_linear": _dispatch_block_linear,
     f"{_FP8}_utils:dispatch_w8a8_mxfp8_linear": _dispatch_mxfp8_linear,
@@ -229,4 +282,9 @@ HOOKS: dict[str, Function] = {
     f"{_FP8}:Fp8LinearMethod.create_weights": _create_weights,
     f"{_FP8}:Fp8LinearMethod.process_weights_after_loading_block_quant": _process_block_weights,
     f"{_FP8}:Fp8LinearMethod.apply": _apply,
+    f"{_COMPRESSED_METHOD}.create_weights": _create_compressed_weights,
+    f"{_COMPRESSED_METHOD}.process_weights_after_loading": _process_block_weights,
+    f"{_COMPRESSED_METHOD}.apply": _apply,
+    f"{_COMPRESSED}.schemes:CompressedTensorsW8A8MXFp8.get_min_capability": _least_capability_for_mxfp8,
+    "models.llama:LlamaForCausalLM.load_weights": _load_llama,
 }

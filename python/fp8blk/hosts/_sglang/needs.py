@@ -6,10 +6,13 @@ _LAYERS = "sglang.srt.layers"
 
 NEEDS: Needs = {
     "sglang.srt.environ:envs": "SGLANG_OPT_HOPPER_BLOCK_FP8_BF16 SGLANG_ENABLE_FP8_SMALL_M_W8A16",
+    "sglang.srt.server_args:ServerArgs": (
+        "load_format weight_cache_mode cpu_offload_gb enable_lora lora_paths moe_a2a_backend"
+    ),
     f"{_LAYERS}.quantization.fp8_utils": "get_fp8_gemm_runner_backend",
     f"{_LAYERS}.quantization.fp8_utils:Mxfp8DenseGemmBackend": "UNSUPPORTED",
     f"{_LAYERS}.quantization.fp8:Fp8LinearMethod": (
-        "w8a8_block_fp8_linear w8a8_mxfp8_linear use_mxfp8 use_marlin weight_block_size quant_config"
+        "w8a8_block_fp8_linear w8a8_mxfp8_linear block_quant use_marlin weight_block_size quant_config"
     ),
     f"{_LAYERS}.quantization.fp8:Fp8MoEMethod": (
         "is_fp4_expert dequant_fp4_to_fp8 convert_mxfp8_to_block weight_block_size quant_config"

@@ -29,6 +29,7 @@ from ...nn._experts import FUSED_GROUP_SIZES
 from .. import deep_gemm
 from .._prepared import Prepared, prepare
 from .._terms import invariant_if, why_not_here
+from .reloading import may_rewrite_weights
 
 Shapes = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 _NO_WORKSPACE = (0,)
@@ -168,8 +169,9 @@ class Fp8blkExperts(_Experts):
     def process_weights_after_loading(self, layer: Any) -> None:
         # Load balancing moves experts between ranks, and would leave the wide blocks' scales behind.
         if self.block_shape is not None and not self.moe_config.moe_parallel_config.enable_eplb:
-            weights = [(layer.w13_weight, self.w1_scale), (layer.w2_weight, self.w2_scale)]
-            self._prepared = prepare(layer, weights, self.block_shape)
+            self._prepared = prepare(
+                layer, ["w13_weight", "w2_weight"], self.block_shape, may_rewrite_weights
+            )
 
     def scales(self) -> tuple[Tensor, Tensor, tuple[int, int]]:
         """Those of both weights, and their block size."""

@@ -17,7 +17,7 @@ from ... import _config
 from ..._version import __version__
 from .. import _hooks
 from .._plugins import PREPARE_SWITCH, SWITCH, is_on, log
-from . import linear, mxfp4, routing, shards
+from . import linear, mxfp4, reloading, routing, shards
 from .experts import Fp8blkBatchedExperts, Fp8blkExperts
 from .needs import COMPILER_NEEDS
 
@@ -129,7 +129,7 @@ def install() -> None:
     _keep_kernels_of_deepseek_v41()
     _add_experts()
     _name_kernels_in_table()
-    for part in (shards, mxfp4, routing):
+    for part in (shards, mxfp4, routing, reloading):
         part.install()
     _await_compiler()
     # vLLM keys its compiled graphs on the variables in this table, and copies them to Ray's workers. Without

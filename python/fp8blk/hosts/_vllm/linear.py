@@ -18,6 +18,7 @@ from ..._ops.gemm import bmm, gemm, linear
 from ..._scales import EXPONENT_BYTES
 from .._prepared import prepare, prepared_of
 from .._terms import MX_BLOCK, invariant_if, why_not_block, why_not_here
+from .reloading import may_rewrite_weights
 
 # vLLM 0.35 has the second names.
 Fp8LinearKernel: Any = getattr(kernels, "Fp8LinearKernel", None) or kernels.FP8ScaledMMLinearKernel
@@ -150,11 +151,10 @@ class Fp8blkBlockScaledLinearKernel(_BlockKernel, Fp8BlockLinearKernel):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         super().process_weights_after_loading(layer)
-        scales = self._get_layer_params(layer).block_scale
-        if scales.dtype in EXPONENT_BYTES:
+        if self._get_layer_params(layer).block_scale.dtype in EXPONENT_BYTES:
             self.scale_format = "pow2"
         if not getattr(layer, "is_bmm", False):
-            prepare(layer, [(layer.weight, scales)], self.block_size)
+            prepare(layer, ["weight"], self.block_size, may_rewrite_weights)
         self._take_grouped_forward(layer)
 
     def apply_weights(self, layer: Any, x: Input, bias: Tensor | None = None, **_: Any) -> Tensor:
@@ -179,7 +179,7 @@ class Fp8blkMxfp8LinearKernel(_BlockKernel, kernels.Mxfp8LinearKernel):
         for name in ("weight", "weight_scale"):  # torch.compile needs plain parameters, not the loader's
             replace_parameter(layer, name, getattr(layer, name).data)
         if self.config.bmm_batch_size is None:
-            prepare(layer, [(layer.weight, layer.weight_scale)], MX_BLOCK)
+            prepare(layer, ["weight"], MX_BLOCK, may_rewrite_weights)
 
     def apply_weights(self, layer: Any, x: Input, bias: Tensor | None = None) -> Tensor:
         return self._multiply(layer, x, layer.weight_scale, bias, self.config.bmm_batch_size or 0)

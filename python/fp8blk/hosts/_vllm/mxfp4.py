@@ -15,6 +15,23 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynami
 from ..._activation import Activation
 from .._terms import GPT_OSS_ACTIVATION, MX_BLOCK, say_once, separate_gate_and_up
 from .experts import Fp8blkExperts
+from .reloading import may_rewrite_weights
+
+
+def _gate_and_up_keys(state: dict[str, Tensor], prefix: str) -> list[str]:
+    return [key for name in ("weight", "weight_scale", "bias") if (key := f"{prefix}w13_{name}") in state]
+
+
+def _interleave_again(_: Any, state: dict[str, Tensor], prefix: str, *__: Any) -> None:
+    """What vLLM saves, it processes again when it loads it."""
+    for key in _gate_and_up_keys(state, prefix):
+        state[key] = torch.stack(state[key].cpu().chunk(2, 1), 2).flatten(1, 2)
+
+
+def _separate_first(_: Any, state: dict[str, Tensor], prefix: str, *__: Any) -> None:
+    for key in _gate_and_up_keys(state, prefix):
+        state[key] = state[key].clone()
+        separate_gate_and_up(state[key])
 
 
 class Fp8blkMxfp4Experts(Fp8blkExperts):
@@ -39,8 +56,12 @@ class Fp8blkMxfp4Experts(Fp8blkExperts):
 
     @torch.no_grad()
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self.moe_config.activation is MoEActivation.SWIGLUOAI:
-            separate_gate_and_up(layer.w13_weight, self.w1_scale, self.w1_bias)
+        if self.moe_config.activation is not MoEActivation.SWIGLUOAI:
+            return
+        separate_gate_and_up(layer.w13_weight, self.w1_scale, self.w1_bias)
+        if _interleave_again not in layer._state_dict_hooks.values() and may_rewrite_weights():
+            layer.register_state_dict_post_hook(_interleave_again)
+            layer.register_load_state_dict_pre_hook(_separate_first)
 
     def scales(self) -> tuple[Tensor, Tensor, tuple[int, int]]:
         return self.w1_scale, self.w2_scale, MX_BLOCK

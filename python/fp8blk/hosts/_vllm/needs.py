@@ -14,6 +14,12 @@ NEEDS: Needs = {
     "vllm.envs": "environment_variables VLLM_BATCH_INVARIANT VLLM_DISABLED_KERNELS VLLM_STRICT_QUANT_SCHEME",
     "vllm.model_inspection:_describe_kernel": "method",
     "vllm.platforms:current_platform": "get_moe_backends get_pass_manager_cls",
+    "vllm.config:VllmConfig": "load_config offload_config parallel_config weight_transfer_config",
+    "vllm.config.offload:UVAOffloadConfig": "cpu_offload_gb",
+    "vllm.config:ParallelConfig": "enable_elastic_ep",
+    "vllm.model_executor.model_loader.reload.inplace:reload_weights_from_iterator": (
+        "vllm_config model weights_iterator is_checkpoint_format"
+    ),
     # Linear layers
     "vllm.model_executor.kernels.linear": (
         "_POSSIBLE_FP8_KERNELS _POSSIBLE_FP8_BLOCK_KERNELS _POSSIBLE_MXFP8_KERNELS _get_linear_backend"

@@ -32,6 +32,8 @@ def _routing(router: Any) -> dict[str, Any] | None:
         return None
     if any(x is not None for x in (router.eplb_state, router.capture_fn, router._routing_replay_out)):
         return None
+    if router.global_num_experts > 1024 or max(router.top_k, getattr(router, "num_expert_group", 1)) > 32:
+        return None  # the limits of `route`'s kernel
     keywords = {"scoring": router.scoring_func, "renormalize": router.renormalize}
     if kind is FusedTopKRouter:
         return keywords

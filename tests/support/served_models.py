@@ -1,0 +1,55 @@
+"""Small checkpoints for the hosts' whole engines, and the check of what an engine makes of them."""
+
+import pytest
+import torch
+
+import fp8blk
+from support.families import make_family
+from support.mxfp4_checkpoints import publish
+
+PROMPT_TOKENS, NEW_TOKENS = 12, 8
+
+_BLOCKS = {"block_size": (128, 128)}
+# The hosts' kernels for latent attention have only these sizes.
+_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128}
+_HEADS = {"num_attention_heads": 16, "num_key_value_heads": 16}
+_MODELS = {
+    "qwen3": ("qwen3", {}, _BLOCKS, "chain"),
+    "llama": ("llama", {}, _BLOCKS, "chain"),
+    "cut_blocks": ("smollm2", {}, _BLOCKS, "gemm"),
+    "mxfp8": ("qwen3", {}, {"block_size": (1, 32), "scale_format": "ue8m0"}, "gemm"),
+    "per_channel": ("qwen3_moe", {}, {"block_size": (1, -1)}, "moe"),
+    "qwen3_moe": ("qwen3_moe", {}, _BLOCKS, "moe"),
+    "prepared": ("qwen3_moe", {}, {"block_size": (32, 32), "scale_format": "ue8m0"}, "moe"),
+    "deepseek_v3": ("deepseek_v3", _LATENT | _HEADS, _BLOCKS, "moe"),
+    "gpt_oss": ("gpt_oss", {"hidden_size": 320}, None, "mxfp4"),  # as in the real one, not a multiple of 128
+}
+
+
+@pytest.fixture(params=_MODELS)
+def served(request, tmp_path):
+    """A checkpoint's folder, and a word in the name of one of our kernels that must run."""
+    family, sizes, recipe, kernel = _MODELS[request.param]
+    if recipe is None:
+        publish(tmp_path, family, **sizes)
+    else:
+        fp8blk.convert(make_family(family, **sizes), **recipe).save_pretrained(tmp_path / "published")
+    return tmp_path / "published", kernel
+
+
+def batches_of_prompts():
+    """On both sides of the sizes at which the kernels change."""
+    return [torch.randint(3, 96, (size, PROMPT_TOKENS)).tolist() for size in (1, 3, 20)]
+
+
+@torch.no_grad()
+def assert_logprobs(model, tokens, logprobs):
+    """`logprobs` are an engine's, for each token of each sequence but its first."""
+    tokens = torch.tensor(tokens, device=model.device)
+    logits = model(tokens[:, :-1], use_cache=False).logits.float()
+    expected = logits.log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0]
+    # Another model's would be off by more than the logits' spread.
+    errors = (torch.tensor(logprobs, device=model.device) - expected).abs() / logits.std()
+    prefilled, decoded = (float(part.mean()) for part in errors.split([PROMPT_TOKENS, NEW_TOKENS - 1], 1))
+    print(f"batch {len(tokens)}: off by {prefilled:.3f} prefilled and {decoded:.3f} decoded")
+    assert max(prefilled, decoded) < 0.15

@@ -39,6 +39,7 @@ from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_loader import get_model
 from sglang.srt.model_loader.loader import DefaultModelLoader
+from sglang.srt.models.deepseek_common.deepseek_weight_loader import _resolve_layer_weight_block_size
 from sglang.srt.runtime_context import SpawnRanks, get_exec, publish
 from sglang.srt.server_args import ServerArgs
 from transformers import AutoConfig, AutoModelForCausalLM, OPTConfig, OPTForCausalLM
@@ -193,6 +194,10 @@ def test_compressed_tensors_parts_that_end_inside_a_block(monkeypatch, block_siz
     is_mx = block_size == MX
     weights = [stored(n, 256, block_size, torch.uint8 if is_mx else torch.float32) for n in (576, 192, 192)]
     assert_linear(load(layer, weights, "qkv")(x)[0], x, weights, block_size, is_mx, group_size=128)
+    if not is_mx:  # as MLA reads `kv_b_proj`
+        blocks = _resolve_layer_weight_block_size(layer, settings["quant_config"])
+        read = fp8_utils.block_quant_dequant(layer.weight, layer.weight_scale, blocks, torch.float32)
+        assert oracle.relative_error(read, torch.cat([values(*w, block_size) for w in weights])) < 1e-6
 
 
 def mxfp8_layer():

@@ -186,7 +186,7 @@ def _create_compressed_weights(
     given: Any = getattr(layer.scheme, "weight_block_size", None)
     smaller = smaller_blocks(given, *sizes) if given and _our_function(layer) else None
     if smaller:
-        layer.scheme.weight_block_size = smaller
+        layer.scheme.weight_block_size = method.weight_block_size = smaller  # MLA reads the method's
         method.quant_config = copy.copy(method.quant_config)
         weights = layer.scheme.weight_quant.model_copy(update={"block_structure": smaller})
         method.quant_config.target_scheme_map = {"Linear": {"weights": weights}}

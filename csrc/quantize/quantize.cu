@@ -1,5 +1,6 @@
 // Plain quantization: a thread for each strip when groups are the usual ones or the scale is given, and a CTA
 // for each block otherwise.
+#include "common/spread.cuh"
 #include "quantize/encode_short.cuh"
 #include "quantize/strip_grid.cuh"
 
@@ -17,12 +18,6 @@ __global__ void __launch_bounds__(kStripThreads, kRegular ? 8 : 4)
     source.load().to_floats(values);
     store_strip<kRegular>(params, place, quantize_strip<kRegular>(params, values));
   });
-}
-
-// A few CTAs that start early would all go to the SMs that the running GEMM leaves idle, and take turns
-// there. This lets only four onto an SM, by claiming 16 of its 64 barriers.
-__device__ __forceinline__ void spread_over_sms(int strips) {
-  if (strips < 0) asm volatile("bar.sync 15;");
 }
 
 // The usual case of all.

@@ -1,5 +1,6 @@
 // Residual add, RMSNorm and usually quantization, a CTA for each row. A thread keeps its first strip in
 // registers; on rows too long for that, it reads its other strips back from the sum that it wrote.
+#include "common/spread.cuh"
 #include "common/warp_sum.cuh"
 #include "quantize/strip_grid.cuh"
 
@@ -119,15 +120,19 @@ bool is_usual(const RmsNormParams& norm, int strips) {
 }
 
 // Gives the bits of the kernel above, in a fraction of its instructions.
-template <Element kElement>
+template <Element kElement, bool kFewRows>
 __global__ void __launch_bounds__(kMaxThreads, 3)
     usual_rms_norm_quantize(const __grid_constant__ RmsNormParams norm, int strips) {
+  if constexpr (kFewRows) spread_over_sms(strips);
   const QuantizeParams& params = norm.quantize;
   const int columns = params.shape.columns, column = threadIdx.x * kStrip;
   const auto strip_of = [&](const View& view) { return view.row(0, blockIdx.x) + 2 * column; };
   const StripTarget target(params, {0, blockIdx.x, column, threadIdx.x < strips});
   const char* own_weights = norm.weight.data + 2 * column;
   if (blockIdx.x == 0 && column < columns) asm volatile("prefetch.global.L2 [%0];" ::"l"(own_weights));
+  // A layer's weights have passed through L2 since the residual was written.
+  if (kFewRows && column < columns && norm.residual.data != nullptr)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(strip_of(norm.residual)));
   begin_norm(norm);
 
   RawStrip<kElement> sum, weight;
@@ -161,8 +166,12 @@ void launch_rms_norm_quantize(const RmsNormParams& params, cudaStream_t stream) 
   const int strips = strips_in_row(params.quantize);
   const int threads = round_up(ceil_div(strips, ceil_div(strips, kMaxThreads)), 32);
   if (is_usual(params, strips)) {
-    return launch(params.weight.element == Element::kBFloat16 ? usual_rms_norm_quantize<Element::kBFloat16>
-                                                              : usual_rms_norm_quantize<Element::kFloat16>,
+    const auto kernel = [&]<bool kFewRows>(std::bool_constant<kFewRows>) {
+      return params.weight.element == Element::kBFloat16
+                 ? usual_rms_norm_quantize<Element::kBFloat16, kFewRows>
+                 : usual_rms_norm_quantize<Element::kFloat16, kFewRows>;
+    };
+    return launch(shape.rows <= kMostSpreadCtas ? kernel(std::true_type{}) : kernel(std::false_type{}),
                   {dim3(shape.rows), threads}, stream, params, strips);
   }
   with_float_type(params.quantize.x.element, [&](auto element) {

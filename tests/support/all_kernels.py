@@ -148,6 +148,7 @@ def _expert_calls(device):
 def _large_grid_calls(device):
     for dtype, ids in [(torch.bfloat16, torch.int64), (torch.float16, torch.int32)]:
         yield _call_like_example(device, "quantize", 8200, dtype=dtype)
+        yield _call_like_example(device, "rms_norm_quantize", 600, dtype=dtype, weight=dtype)
         yield _call_like_example(device, "moe", 1030, dtype=dtype, topk_ids=ids)
     yield from (_call_like_example(device, "linear", 8200, dtype=dtype) for dtype in FLOATS)
     yield KernelCall("moe whose first product activates", "moe", functools.partial(_experts, device, 1500))

@@ -33,15 +33,18 @@ __device__ __forceinline__ int guessed_stages(const Arguments& args, int claimed
 }
 
 // Takes a slot group's index for its expert, which is right unless an earlier expert has several groups. All
-// that came before the router's kernel has ended by now, so the weights are final.
+// that came before the router's kernel has ended by now, so the weights are final. The stages are filled one
+// after the other: all at once would hold up the routing.
 __device__ __forceinline__ void load_guessed_weights(const Arguments& args, int claimed) {
   const Phase& up = args.phases[kUp];
   const int expert = up.by_tiles.divide(claimed);
   if (lane_index() == 0) {
 #pragma unroll 1
-    for (int block = 0; block < guessed_stages(args, claimed); ++block)
+    for (int block = 0; block < guessed_stages(args, claimed); ++block) {
+      if (block > 0) wait(header().guess_full[block - 1], 0);
       load_weights(args, up, expert, claimed - expert * up.tiles, block, block, header().guess_full[block],
                    kDropFromL2);
+    }
   }
   __syncwarp();
 }

@@ -69,6 +69,8 @@ inline bool routes_itself(const RouteParams& route) {
 // With more, one cluster routes and sorts them, a token for each warp.
 constexpr int kMaxTokensOfRoutingCta = 24;
 
+constexpr int kPrefetchBytesOfCta = 1 << 20;
+
 // H and I are multiples of 16, bk is 32, 64, 128 or a whole row, and x has aligned rows of bf16 or fp16.
 struct Params {
   Layer layer;  // a live slot's row is its own index
@@ -89,6 +91,15 @@ struct Params {
     const bool pays = router != nullptr && !routes_itself(router->route) &&
                       slots.expert_map.data == nullptr && slots.tokens * slots.top_k >= 3 * slots.experts;
     return pays ? least(ceil_div(sms, up_tiles()), slots.experts) : 0;
+  }
+  // Where most experts will be chosen, these CTAs pull the first ones' weights into L2 beside the router. One
+  // SM in eight asks for them about as fast as DRAM delivers. With more, the router's loads would queue up.
+  int prefetching_ctas() const {
+    const RouteParams& route = router->route;
+    const int64_t expert_bytes = int64_t{up.shape.n} * up.shape.k;
+    const bool is_packed = up.w.row_stride == up.shape.k && up.w.batch_stride == expert_bytes;
+    if (!is_packed || route.tokens * route.top_k < 2 * route.experts) return 0;
+    return least<int64_t>(sms / 8, up.shape.batches * expert_bytes / kPrefetchBytesOfCta);
   }
 };
 

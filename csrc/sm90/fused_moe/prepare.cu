@@ -1,6 +1,6 @@
 // The launch before the fused experts: its first CTAs sort the slots into slot groups, and the others
-// quantize the tokens. With a router, its tiles take the first ones' place, and a cluster may then route and
-// sort.
+// quantize the tokens. With a router, its tiles take the first ones' place, some CTAs may prefetch weights,
+// and a cluster may then route and sort.
 #include <cooperative_groups.h>
 
 #include <cub/block/block_scan.cuh>
@@ -229,21 +229,35 @@ struct RouterArguments {
   Agenda* agenda;
   Tokens tokens;
   bool is_guessing;
+  int prefetching_ctas;
+  const char* weights;
 };
+
+// DRAM would otherwise idle until the tokens are routed. Moving the weights before the wait is no race.
+__device__ __forceinline__ void prefetch_first_experts(const RouterArguments& args) {
+  constexpr int kPieceBytes = 8192;
+  if (threadIdx.x > 0) return;
+#pragma unroll 1
+  for (int i = 0; i < kPrefetchBytesOfCta / kPieceBytes; ++i) {
+    const char* piece = args.weights + (i * args.prefetching_ctas + blockIdx.x) * kPieceBytes;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(piece), "n"(kPieceBytes) : "memory");
+  }
+}
 
 // A guessing CTA of the fused experts claims an item, and loads weights, before its wait. So no later kernel
 // may then start until all earlier ones have ended and the agenda is clear.
 template <Element kElement>
 __global__ void __launch_bounds__(kRouterThreads, 2)
     prepare_routed_experts(const __grid_constant__ RouterArguments args) {
-  const int cta = int(blockIdx.x) - args.router_tiles;
+  const int tile = int(blockIdx.x) - args.prefetching_ctas, cta = tile - args.router_tiles;
   if (cta == 0 && args.is_guessing) {
     wait_for_previous_kernel();
     if (threadIdx.x == 0) args.agenda->next_item = 0, __threadfence();
     __syncthreads();
   }
   let_next_kernel_start();
-  if (cta < 0) return SmallRouterTile::compute<kElement>(args.router, blockIdx.x);
+  if (tile < 0) return prefetch_first_experts(args);
+  if (cta < 0) return SmallRouterTile::compute<kElement>(args.router, tile);
   quantize_tokens<kElement, /*kPlainBlocks=*/true>(args.tokens, cta);
   if (cta > 0 || args.is_guessing) return;
   for (int i = threadIdx.x; i < args.most_groups; i += kRouterThreads)
@@ -319,12 +333,19 @@ void launch_prepare(const Params& params, cudaStream_t stream) {
   const Slots& slots = params.layer.slots;
   if (params.router != nullptr) {
     const RouterParams& router = params.router->product;
-    const RouterArguments args{
-        router,        int(SmallRouterTile::count(router)), most_groups(slots),
-        params.agenda, tokens_of(params, kRouterThreads),   params.guessed_experts() > 0};
-    launch(router.x.element == Element::kBFloat16 ? prepare_routed_experts<Element::kBFloat16>
-                                                  : prepare_routed_experts<Element::kFloat16>,
-           {dim3(args.router_tiles + args.tokens.ctas(kRouterThreads)), kRouterThreads}, stream, args);
+    const RouterArguments args{router,
+                               int(SmallRouterTile::count(router)),
+                               most_groups(slots),
+                               params.agenda,
+                               tokens_of(params, kRouterThreads),
+                               params.guessed_experts() > 0,
+                               params.prefetching_ctas(),
+                               params.up.w.data};
+    launch(
+        router.x.element == Element::kBFloat16 ? prepare_routed_experts<Element::kBFloat16>
+                                               : prepare_routed_experts<Element::kFloat16>,
+        {dim3(args.prefetching_ctas + args.router_tiles + args.tokens.ctas(kRouterThreads)), kRouterThreads},
+        stream, args);
     const RouteParams& route = params.router->route;
     if (routes_itself(route)) return;
     const int ctas = params.largest_cluster;

@@ -10,9 +10,12 @@ namespace {
 constexpr int kThreads = 128, kMaxGridRows = 65535;
 constexpr int kBatch = 8;  // slots whose loads overlap
 
-// A thread takes a `Word` of neighbouring columns. Without a bias, two CTAs fit beside the fused experts'.
+// A thread takes a `Word` of neighbouring columns. With 16-bit values and no bias, two CTAs fit on an SM
+// beside the fused experts.
 template <Element kElement, class Word, bool kHasBias>
-__global__ void __launch_bounds__(kThreads, kHasBias ? 4 : 8)
+__global__ void __launch_bounds__(kThreads, kHasBias                        ? 4
+                                            : kElement == Element::kFloat32 ? 6
+                                                                            : 8)
     combine_slots(const __grid_constant__ Slots slots, const __grid_constant__ CombineParams params) {
   using Bits = typename RawStrip<kElement>::Bits;
   constexpr int kValues = sizeof(Word) / sizeof(Bits);

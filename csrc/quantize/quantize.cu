@@ -2,6 +2,7 @@
 // for each block otherwise.
 #include "common/spread.cuh"
 #include "quantize/encode_short.cuh"
+#include "quantize/few_rows.h"
 #include "quantize/strip_grid.cuh"
 
 namespace fp8blk {
@@ -20,11 +21,10 @@ __global__ void __launch_bounds__(kStripThreads, kRegular ? 8 : 4)
   });
 }
 
-// The usual case of all.
-template <Element kElement, bool kSpread>
+// The usual case of all, unless the rows are few.
+template <Element kElement>
 __global__ void __launch_bounds__(kStripThreads, 8)
     quantize_short_strips(const __grid_constant__ QuantizeParams params, int strips) {
-  if constexpr (kSpread) spread_over_sms(strips);
   const auto rows_of = [&](int64_t) { return params.shape.rows; };
   for_each_strip<true>(params.shape.batches, strips, rows_of, [&](const StripPlace& place) {
     const StripSource<kElement, true> source(params.x, place, params.shape.columns);
@@ -252,17 +252,15 @@ bool launch_held_blocks(QuantizeParams params, cudaStream_t stream) {
 
 void launch_quantize(const QuantizeParams& params, cudaStream_t stream) {
   const BlockShape& shape = params.shape;
+  if (launch_few_rows(params, /*swiglu=*/false, stream)) return;
   if (shape.suits_strips()) {
     return with_float_type(params.x.element, [&](auto element) {
       constexpr Element kElement = decltype(element)::value;
-      const LaunchShape grid = strip_launch_shape(params);
       auto kernel = is_regular(params) ? quantize_strips<kElement, true> : quantize_strips<kElement, false>;
       if constexpr (kElement != Element::kFloat32) {
-        if (suits_short_encoder(params))
-          kernel = grid.is_small() ? quantize_short_strips<kElement, true>
-                                   : quantize_short_strips<kElement, false>;
+        if (suits_short_encoder(params)) kernel = quantize_short_strips<kElement>;
       }
-      launch(kernel, grid, stream, params, strips_in_row(params));
+      launch(kernel, strip_launch_shape(params), stream, params, strips_in_row(params));
     });
   }
   if (launch_held_blocks(params, stream) || launch_whole_matrices(params, stream)) return;

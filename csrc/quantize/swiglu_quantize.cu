@@ -1,6 +1,7 @@
 // An MLP's activation, quantized without a trip through memory.
 #include "quantize/activation.cuh"
 #include "quantize/bias.cuh"
+#include "quantize/few_rows.h"
 #include "quantize/whole_rows.cuh"
 
 namespace fp8blk {
@@ -110,6 +111,8 @@ void launch_swiglu_quantize(const SwigluQuantizeParams& params, cudaStream_t str
   const bool regular = is_regular(params.quantize) && params.live_rows.data == nullptr;
   const bool plain = regular && params.activation.is_plain_swiglu() && params.row_factors == nullptr &&
                      params.bias.data == nullptr;
+  if (plain && params.settled_rows == nullptr && launch_few_rows(params.quantize, /*swiglu=*/true, stream))
+    return;
   with_float_type(params.quantize.x.element, [&](auto element) {
     constexpr Element kElement = decltype(element)::value;
     if (whole_rows) {

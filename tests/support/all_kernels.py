@@ -67,6 +67,10 @@ def _norm_inputs(device, columns):
     return {"x": x, "weight": x[0] + 1, "residual": residual, "norm_eps": 1e-6}
 
 
+def _gate_and_up(device, dtype):
+    return {"x": torch.randn(5, 2 * 272, device=device).to(dtype), "scale_format": "ue8m0"}
+
+
 def _padded_call(device, entries, alignment):
     call = example_call("grouped_gemm", device, 96)
     del call["offsets"]
@@ -148,6 +152,7 @@ def _expert_calls(device):
 def _large_grid_calls(device):
     for dtype, ids in [(torch.bfloat16, torch.int64), (torch.float16, torch.int32)]:
         yield _call_like_example(device, "quantize", 8200, dtype=dtype)
+        yield _call_like_example(device, "silu_mul_quantize", 16400, dtype=dtype, masked_m=None)
         yield _call_like_example(device, "rms_norm_quantize", 600, dtype=dtype, weight=dtype)
         yield _call_like_example(device, "moe", 1030, dtype=dtype, topk_ids=ids)
     yield from (_call_like_example(device, "linear", 8200, dtype=dtype) for dtype in FLOATS)
@@ -182,6 +187,11 @@ def _example_calls(device):
     for dtype in (torch.bfloat16, torch.float16):
         yield KernelCall(
             f"rotate and cache, {dtype}", "rotate", functools.partial(_attention_inputs, device, dtype)
+        )
+        yield KernelCall(
+            f"SwiGLU of few rows, {dtype}",
+            "silu_mul_quantize",
+            functools.partial(_gate_and_up, device, dtype),
         )
         arguments = functools.partial(layer_chain.arguments, device, 3, dtype=dtype)
         yield KernelCall(f"chain, {dtype}", "layer_chain", arguments, {"num_sms": layer_chain.FEW_SMS})

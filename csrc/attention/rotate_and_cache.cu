@@ -1,5 +1,5 @@
-// Each CTA has some heads of one token. A head lies in neighbouring lanes of one warp, so the norm's sum and
-// the rotation's partner are shuffles.
+// A head lies in neighbouring lanes of one warp, so the norm's sum and the rotation's partner are shuffles.
+// With many tokens those lanes take several heads of a token, which keeps enough loads in flight for DRAM.
 #include "attention/rotate_and_cache.h"
 #include "common/elements.cuh"
 #include "common/launch.cuh"
@@ -7,7 +7,7 @@
 namespace fp8blk {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kManyHeads = 4;
 constexpr int kValues = kHeadValuesPerThread;
 constexpr int kBytes = 2 * kValues;
 
@@ -29,87 +29,152 @@ __device__ __forceinline__ T load(const char* address) {
   return *reinterpret_cast<const T*>(address);
 }
 
+__device__ __forceinline__ void prefetch(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Scales the head to unit RMS, and by its weight.
 template <Element kElement>
+__device__ __forceinline__ void normalize(const RotateAndCacheParams& p, uint4 weight, float (&x)[kValues]) {
+  float squares = 0, factors[kValues];
+  for (const float value : x) squares = __fmaf_rn(value, value, squares);
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) {
+    if (distance < p.head_size / kValues) squares += __shfl_xor_sync(~0u, squares, distance);
+  }
+  const float inverse_rms = rsqrtf(__fmaf_rn(squares, __fdividef(1, p.head_size), p.norm_eps));
+  widen<kElement>(weight, factors);
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) x[i] = __fmul_rn(x[i], __fmul_rn(inverse_rms, factors[i]));
+}
+
+// A lane's part in the rotary embedding of one token.
+template <Element kElement>
+class Rotation {
+ public:
+  __device__ __forceinline__ Rotation(const RotateAndCacheParams& p, int lane)
+      : p_(p), lane_(lane), half_lanes_(p.rotary_size / (2 * kValues)) {}
+
+  __device__ __forceinline__ void prefetch_angles(int64_t position) const {
+    if (is_rotated()) prefetch(cosines(position)), prefetch(cosines(position) + p_.rotary_size);
+  }
+
+  __device__ __forceinline__ void load_angles(int64_t position) {
+    if (!is_rotated()) return;
+    const char *cos = cosines(position), *sin = cos + p_.rotary_size;
+    if (p_.interleaved) {
+      const uint2 c = load<uint2>(cos), s = load<uint2>(sin);
+      cos_ = {c.x, c.y}, sin_ = {s.x, s.y};
+    } else {
+      cos_ = load<uint4>(cos), sin_ = load<uint4>(sin);
+    }
+  }
+
+  // The whole warp calls.
+  __device__ __forceinline__ uint4 rotated(const float (&x)[kValues]) const {
+    float cos[kValues], sin[kValues], y[kValues];
+    widen<kElement>(cos_, cos), widen<kElement>(sin_, sin);
+    if (p_.interleaved) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i)
+        y[i] = __fmaf_rn(x[i], cos[i / 2], __fmul_rn(i % 2 ? x[i ^ 1] : -x[i ^ 1], sin[i / 2]));
+    } else {
+      const int partner = is_second_half() ? lane_ - half_lanes_ : lane_ + half_lanes_;
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        const float other = __shfl_sync(~0u, x[i], partner, p_.head_size / kValues);
+        y[i] = __fmaf_rn(x[i], cos[i], __fmul_rn(is_second_half() ? other : -other, sin[i]));
+      }
+    }
+    return is_rotated() ? narrow<kElement>(y) : narrow<kElement>(x);
+  }
+
+ private:
+  __device__ __forceinline__ bool is_rotated() const { return lane_ < 2 * half_lanes_; }
+  __device__ __forceinline__ bool is_second_half() const { return lane_ >= half_lanes_; }
+  __device__ __forceinline__ const char* cosines(int64_t position) const {
+    const int offset =
+        p_.interleaved ? lane_ * kBytes / 2 : (is_second_half() ? lane_ - half_lanes_ : lane_) * kBytes;
+    return p_.cos_sin.row(0, clamped<int64_t>(position, 0, p_.position_count - 1)) + offset;
+  }
+
+  const RotateAndCacheParams& p_;
+  const int lane_, half_lanes_;
+  uint4 cos_{}, sin_{};
+};
+
+// A thread has 16 bytes of each of kHeads heads, which are all queries, all keys or all values.
+template <Element kElement, int kHeads>
 __global__ void __launch_bounds__(kThreads)
-    rotate_and_cache(const __grid_constant__ RotateAndCacheParams p, int token_ctas) {
-  const int token = blockIdx.x / token_ctas, thread = blockIdx.x % token_ctas * kThreads + threadIdx.x;
-  const int lanes = p.head_size / kValues;
-  const int head = thread >> (__ffs(lanes) - 1), lane = thread & (lanes - 1);
-  const int key_head = head - p.query_heads, value_head = key_head - p.key_heads;
-  const bool is_query = key_head < 0, is_value = value_head >= 0, is_live = value_head < p.key_heads;
+    rotate_and_cache(const __grid_constant__ RotateAndCacheParams p, int query_runs, int key_runs) {
+  const int lanes = p.head_size / kValues, lane = threadIdx.x & (lanes - 1);
+  const uint32_t index = (uint64_t{blockIdx.x} * kThreads + threadIdx.x) >> (__ffs(lanes) - 1);
+  const int token_runs = query_runs + 2 * key_runs, run = index % token_runs;
+  const bool is_live = index / token_runs < p.tokens;
+  const int token = is_live ? index / token_runs : 0;
+  const bool is_query = run < query_runs, is_value = run >= query_runs + key_runs;
+  const int first = (run - (is_query ? 0 : query_runs) - (is_value ? key_runs : 0)) * kHeads;
+  const int count = is_live ? (is_query ? p.query_heads : p.key_heads) - first : 0;
+  const View& heads = is_query ? p.q : is_value ? p.v : p.k;
   const char* weight = is_value ? nullptr : is_query ? p.q_weight.data : p.k_weight.data;
   const bool is_cached = is_live && !is_query && token < p.cached_tokens;
-  const int half_lanes = p.rotary_size / (2 * kValues);
-  const bool is_rotated = !is_value && lane < 2 * half_lanes, is_second_half = lane >= half_lanes;
-  const int angle_offset =
-      p.interleaved ? lane * kBytes / 2 : (is_second_half ? lane - half_lanes : lane) * kBytes;
-  if (token == 0 && weight) asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + lane * kBytes));
+  Rotation<kElement> rotation(p, lane);
+  if (kHeads == 1 && first == 0) {
+    if (weight) prefetch(weight + lane * kBytes);
+    if (is_cached) prefetch(p.slots.at(0, 0, token));
+    int64_t position;  // which may not be final yet, and is only a hint
+    asm volatile("ld.relaxed.gpu.global.s64 %0, [%1];" : "=l"(position) : "l"(p.positions.at(0, 0, token)));
+    rotation.prefetch_angles(position);
+  }
   // The next kernel is the host's, and may count on this one having ended, so it is not let start early.
   wait_for_previous_kernel();
 
-  char* const own = lane * kBytes + (is_query   ? p.q.row(token, head)
-                                     : is_value ? p.v.row(token, value_head)
-                                                : p.k.row(token, key_head));
-  uint4 bits = is_live ? load<uint4>(own) : uint4{};
+  char* const own = heads.row(token, first) + lane * kBytes;
+  uint4 bits[kHeads];
+#pragma unroll
+  for (int i = 0; i < kHeads; ++i) bits[i] = i < count ? load<uint4>(own + i * heads.row_stride) : uint4{};
   const uint4 weight_bits = weight ? load<uint4>(weight + lane * kBytes) : uint4{};
   const int64_t slot = is_cached ? load<int64_t>(p.slots.at(0, 0, token)) : -1;
-  uint4 cos_bits{}, sin_bits{};
-  if (is_rotated) {
-    const int64_t position = load<int64_t>(p.positions.at(0, 0, token));
-    const char* angles = p.cos_sin.row(0, clamped<int64_t>(position, 0, p.position_count - 1)) + angle_offset;
-    if (p.interleaved) {
-      const uint2 cos = load<uint2>(angles), sin = load<uint2>(angles + p.rotary_size);
-      cos_bits = {cos.x, cos.y}, sin_bits = {sin.x, sin.y};
-    } else {
-      cos_bits = load<uint4>(angles), sin_bits = load<uint4>(angles + p.rotary_size);
-    }
-  }
+  if (!is_value) rotation.load_angles(load<int64_t>(p.positions.at(0, 0, token)));
 
-  float x[kValues];
-  widen<kElement>(bits, x);
-  if (p.q_weight.data) {
-    float squares = 0, factors[kValues];
-    for (const float value : x) squares += value * value;
-    for (int distance = lanes / 2; distance > 0; distance /= 2)
-      squares += __shfl_xor_sync(~0u, squares, distance);
-    const float inverse_rms = rsqrtf(squares / p.head_size + p.norm_eps);
-    widen<kElement>(weight_bits, factors);
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) x[i] *= inverse_rms * factors[i];
+  for (int i = 0; i < kHeads; ++i) {
+    float x[kValues];
+    widen<kElement>(bits[i], x);
+    if (p.q_weight.data) normalize<kElement>(p, weight_bits, x);
+    const uint4 rotated = rotation.rotated(x);
+    if (!is_value && i < count) *reinterpret_cast<uint4*>(own + i * heads.row_stride) = bits[i] = rotated;
   }
-
-  float cos[kValues], sin[kValues], y[kValues];
-  widen<kElement>(cos_bits, cos), widen<kElement>(sin_bits, sin);
-  const int partner = is_second_half ? lane - half_lanes : lane + half_lanes;
-#pragma unroll
-  for (int i = 0; i < kValues; ++i) {
-    if (p.interleaved) {
-      y[i] = x[i] * cos[i / 2] + (i % 2 ? x[i ^ 1] : -x[i ^ 1]) * sin[i / 2];
-    } else {
-      const float other = __shfl_sync(~0u, x[i], partner, lanes);
-      y[i] = x[i] * cos[i] + (is_second_half ? other : -other) * sin[i];
-    }
-    if (!is_rotated) y[i] = x[i];
-  }
-  if (!is_value) *reinterpret_cast<uint4*>(own) = bits = narrow<kElement>(y);
 
   const PagedCache& cache = p.cache;
-  if (slot >= 0 && slot < cache.slots) {
-    const uint32_t block = uint32_t(slot) / cache.block_slots, place = uint32_t(slot) % cache.block_slots;
-    char* const entry = cache.data + block * cache.block_stride + place * cache.slot_stride +
-                        (is_value ? value_head : key_head) * cache.head_stride;
-    reinterpret_cast<uint4*>(entry)[is_value ? lanes + lane : lane] = bits;
+  if (slot < 0 || slot >= cache.slots) return;
+  const uint32_t block = uint32_t(slot) / cache.block_slots, place = uint32_t(slot) % cache.block_slots;
+  char* const entry = cache.data + block * cache.block_stride + place * cache.slot_stride +
+                      (is_value ? lanes + lane : lane) * kBytes;
+#pragma unroll
+  for (int i = 0; i < kHeads; ++i) {
+    if (i < count) *reinterpret_cast<uint4*>(entry + (first + i) * cache.head_stride) = bits[i];
   }
+}
+
+template <int kHeads>
+LaunchShape shape_for(const RotateAndCacheParams& p) {
+  const int64_t runs = ceil_div(p.query_heads, kHeads) + 2 * ceil_div(p.key_heads, kHeads);
+  return {dim3(ceil_div(p.tokens * runs * (p.head_size / kValues), kThreads)), kThreads};
+}
+
+template <int kHeads>
+void launch_for(const RotateAndCacheParams& p, cudaStream_t stream) {
+  const auto kernel = p.q.element == Element::kBFloat16 ? rotate_and_cache<Element::kBFloat16, kHeads>
+                                                        : rotate_and_cache<Element::kFloat16, kHeads>;
+  launch(kernel, shape_for<kHeads>(p), stream, p, ceil_div(p.query_heads, kHeads),
+         ceil_div(p.key_heads, kHeads));
 }
 
 }  // namespace
 
 void launch_rotate_and_cache(const RotateAndCacheParams& params, cudaStream_t stream) {
-  const int heads = params.query_heads + 2 * params.key_heads;
-  const int token_ctas = ceil_div(heads * (params.head_size / kValues), kThreads);
-  const auto kernel = params.q.element == Element::kBFloat16 ? rotate_and_cache<Element::kBFloat16>
-                                                             : rotate_and_cache<Element::kFloat16>;
-  launch(kernel, {dim3(params.tokens * token_ctas), kThreads}, stream, params, token_ctas);
+  (shape_for<1>(params).is_small() ? launch_for<1> : launch_for<kManyHeads>)(params, stream);
 }
 
 }  // namespace fp8blk

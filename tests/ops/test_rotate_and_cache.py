@@ -27,6 +27,8 @@ def expected_heads(x, weight, angles, interleaved):
     [
         (1, (32, 8), 128, 128, False, True, torch.bfloat16),
         (300, (9, 3), 64, 64, False, False, torch.bfloat16),
+        (380, (32, 8), 128, 128, False, True, torch.bfloat16),  # a thread has several heads
+        (379, (9, 5), 256, 64, True, True, torch.float16),
         (7, (5, 1), 256, 64, False, True, torch.float16),
         (7, (4, 2), 128, 96, False, False, torch.float16),
         (7, (3, 1), 128, 64, True, True, torch.bfloat16),

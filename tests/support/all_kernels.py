@@ -54,12 +54,12 @@ _PRIVATE_OPS = {
 }
 
 
-def _attention_inputs(device, dtype):
-    shapes = {"q": (5, 3, 64), "k": (5, 1, 64), "v": (5, 1, 64), "cos_sin": (9, 32), "cache": (2, 1, 4, 128)}
-    shapes |= {"q_weight": (64,), "k_weight": (64,)}
+def _attention_inputs(device, dtype, tokens):
+    shapes = {"q": (tokens, 3, 64), "k": (tokens, 1, 64), "v": (tokens, 1, 64), "cos_sin": (9, 32)}
+    shapes |= {"cache": (2, 1, 4, 128), "q_weight": (64,), "k_weight": (64,)}
     call = {name: torch.randn(shape, device=device).to(dtype) for name, shape in shapes.items()}
     slots = torch.tensor([7, -1, 0, 3], device=device)
-    return call | {"positions": torch.arange(4, 9, device=device), "slots": slots}
+    return call | {"positions": torch.arange(4, 4 + tokens, device=device), "slots": slots}
 
 
 def _norm_inputs(device, columns):
@@ -186,13 +186,13 @@ def _example_calls(device):
         )
     for dtype in (torch.bfloat16, torch.float16):
         yield KernelCall(
-            f"rotate and cache, {dtype}", "rotate", functools.partial(_attention_inputs, device, dtype)
-        )
-        yield KernelCall(
             f"SwiGLU of few rows, {dtype}",
             "silu_mul_quantize",
             functools.partial(_gate_and_up, device, dtype),
         )
+        for tokens in (5, 3301):
+            arguments = functools.partial(_attention_inputs, device, dtype, tokens)
+            yield KernelCall(f"rotate and cache, {tokens} of {dtype}", "rotate", arguments)
         arguments = functools.partial(layer_chain.arguments, device, 3, dtype=dtype)
         yield KernelCall(f"chain, {dtype}", "layer_chain", arguments, {"num_sms": layer_chain.FEW_SMS})
     for columns in (272, 203):

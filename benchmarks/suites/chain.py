@@ -21,8 +21,9 @@ from ..mixture import silu_mul
 from . import Selection
 from .layer import NORM_EPS, TOLERANCE
 
-SHAPES = [(2048, 2048, 6144, 4096), (4096, 4096, 12288, 6144)]  # Qwen3-1.7B and Qwen3-8B
-OTHER_SHAPES = [(4096, 2560, 9728, 6144), (3584, 3584, 18944, 4608)]  # Qwen3-4B and Qwen2-7B
+# Qwen3-4B, 8B and 32B, and then Llama-3.2-1B and Qwen2-7B.
+SHAPES = [(4096, 2560, 9728, 6144), (4096, 4096, 12288, 6144), (8192, 5120, 25600, 10240)]
+OTHER_SHAPES = [(2048, 2048, 8192, 3072), (3584, 3584, 18944, 4608)]
 
 
 def cases(selection: Selection) -> Iterator[Case]:

@@ -167,7 +167,7 @@ def test_a_chain_keeps_to_a_green_contexts_sms():
 
 @pytest.mark.gpu
 def test_chains_on_two_streams_do_not_wait_for_each_other():
-    calls = [arguments("cuda", 8, (2048, 2048, 6144, 4096)) for _ in range(2)]
+    calls = [arguments("cuda", 8, (2048, 2048, 8192, 3072)) for _ in range(2)]
     streams = [torch.cuda.Stream(priority=priority) for priority in (0, -1)]
     graphs, results = [torch.cuda.CUDAGraph() for _ in calls], []
     with fp8blk.config(num_sms=None):

@@ -8,6 +8,12 @@
 
 namespace fp8blk::sm90::chain {
 
+// The coordinates of a box, in the last two dimensions of the weight's TMA descriptor.
+__device__ __forceinline__ int2 place_of(const Step& step, int tile, int unit, int box) {
+  return {(unit - tile * step.depth) * kUnitBlocks,
+          (step.block_row(tile) * kTileRows + box * kSlabRows) / kSwizzleRows};
+}
+
 // Boxes that a CTA has in flight. More would only lengthen the memory system's queues, in which the sums wait
 // too. A CTA that is ahead, filling the ring for a step that cannot start yet, leaves DRAM to the others.
 constexpr int kInFlight = 4, kInFlightAhead = 2;
@@ -19,13 +25,13 @@ __device__ __forceinline__ void prefetch_while_stalled(const CUtensorMap& map, c
                                                        const Cursor& stage) {
   constexpr int kBoxesAhead = 4, kStride = 3, kCyclesABox = 1000;
   const auto is_stalled = [&] { return !shared_memory().stage_free[stage.index].test_wait(stage.phase ^ 1); };
-  const int first = rest.begin * kUnitBlocks + 1,
-            end = min(rest.end * kUnitBlocks, first + kBoxesAhead * kStride);
+  const int first = rest.begin * kUnitBoxes + 1,
+            end = min(rest.end * kUnitBoxes, first + kBoxesAhead * kStride);
 #pragma unroll 1
   for (int box = first; box < end && is_stalled(); box += kStride) {
-    const int tile = step.by_depth.divide(box / kUnitBlocks);
-    cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, (box - tile * step.depth * kUnitBlocks) * kBlockK,
-                                           step.block_row(tile) * kTileRows, 0);
+    const int unit = box / kUnitBoxes;
+    const int2 place = place_of(step, step.by_depth.divide(unit), unit, box % kUnitBoxes);
+    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, 0, 0, place.x, place.y);
     for (const long long start = clock64(); clock64() - start < kCyclesABox && is_stalled();) continue;
   }
 }
@@ -43,9 +49,7 @@ __device__ __forceinline__ void load_weights(const Arguments& args, const Tensor
   for (Segments segment(args); segment.advance();) {
     const Step& step = segment.step();
     const CUtensorMap& map = maps.weights[segment.index];
-    const int row = step.block_row(segment.tile) * kTileRows;
     const int ring_end = segment.index > 0 ? segment.run.begin + kStages : -1;
-    int column = (segment.unit - segment.tile * step.depth) * kUnitK;
 #pragma unroll 1
     for (int unit = segment.unit; unit < segment.unit + segment.units; ++unit, stage.advance(kStages)) {
       if (unit == ring_end) {
@@ -54,11 +58,13 @@ __device__ __forceinline__ void load_weights(const Arguments& args, const Tensor
       }
       stage.wait_free(shared.stage_free);
 #pragma unroll
-      for (int i = 0; i < kUnitBlocks; ++i, column += kBlockK, ++in_flight) {
-        const int box = stage.index * kUnitBlocks + i;
+      for (int i = 0; i < kUnitBoxes; ++i, ++in_flight) {
+        const int box = stage.index * kUnitBoxes + i;
+        const int2 place = place_of(step, segment.tile, unit, i);
         await_fewer_than(unit < ring_end ? kInFlightAhead : kInFlight);
-        load_box(map, shared.box_full[box], kDropFromL2, shared.weights[box], column, row);
-        shared.box_full[box].arrive_and_expect_tx(kBoxBytes);
+        cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&shared.box_full[box]), kDropFromL2,
+                                     shared.weights[box], 0, 0, place.x, place.y);
+        shared.box_full[box].arrive_and_expect_tx(sizeof(Box));
       }
     }
   }

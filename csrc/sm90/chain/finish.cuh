@@ -4,6 +4,7 @@
 // it, which changes only their scales, and the next product's sums are multiplied by it.
 #pragma once
 
+#include "common/warp_sum.cuh"
 #include "quantize/activation.cuh"
 #include "quantize/encode.cuh"
 #include "sm90/chain/shared_memory.cuh"
@@ -74,12 +75,6 @@ class Finisher {
     for (int i = 0; i < kCount; ++i) values[i] = __fadd_rn(values[i], others[i]);
   }
 
-  static __device__ __forceinline__ float sum_over_token(float value) {
-#pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
-    return value;
-  }
-
   // Adds up two runs of segments, each in the order of K, whichever CTA came last.
   __device__ __forceinline__ void add_segments(const Run (&runs)[2], Values (&sums)[2]) const {
     constexpr int kAtOnce = 3, kQuads = kCount / 4, kPlaceQuads = kTokens * kTileRows / 4;
@@ -131,7 +126,7 @@ class Finisher {
     for (int unit = 2 * kLanes + lane_; unit < units; unit += kLanes)
       total += squares[unit].x + squares[unit].y;
     const float factor =
-        units > 0 ? rsqrtf(__fdividef(sum_over_token(total), product.k) + args_.params.norm_eps) : 1;
+        units > 0 ? rsqrtf(__fdividef(sum_over_lanes<kLanes>(total), product.k) + args_.params.norm_eps) : 1;
     if (step.is_gated) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) sums[0][i] *= factor, sums[1][i] *= factor;
@@ -162,7 +157,7 @@ class Finisher {
     float amax = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) strip[i] = values[i], amax = max_or_nan(amax, fabsf(values[i]));
-    amax = max_over_lanes(amax, kLanes), squares = sum_over_token(squares);
+    amax = max_over_lanes(amax, kLanes), squares = sum_over_lanes<kLanes>(squares);
     // Values that are yet to be normalized get the lowest floor that this arithmetic allows.
     const float scale =
         scale_for</*kTinyScales=*/false>(amax, has_norm ? 0x1p-50f : kDefaultEps, ScaleFormat::kFloat32);

@@ -18,7 +18,8 @@
 // cooperative.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "common/tensor_map.h"
+#include "common/driver.h"
+#include "common/tensor_map_fix.h"
 #include "sm90/chain/feed.cuh"
 #include "sm90/chain/finish.cuh"
 #include "sm90/chain/launch.h"
@@ -154,14 +155,27 @@ template <Element kElement>
 void launch_for(const Arguments& args, const TensorMaps& maps, cudaStream_t stream) {
   static_assert(sizeof(Shared) <= kWholeSmBytes - 1024);  // which leaves room for a small kernel
   launch(start_chain<kElement>, {dim3(args.plan.ctas), kFinishThreads}, stream, args);
-  allow_shared_memory(reinterpret_cast<const void*>(run_chain<kElement>));
-  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeCooperative},
-                                       {cudaLaunchAttributeProgrammaticStreamSerialization}};
-  attributes[0].val.cooperative = attributes[1].val.programmaticStreamSerializationAllowed = 1;
-  const unsigned count = driver_version() >= 13000 ? 2 : 1;  // older drivers are not known to take both
-  const cudaLaunchConfig_t config{dim3(args.plan.ctas), dim3(kThreads), sizeof(Shared), stream,
-                                  attributes,           count};
-  check_cuda(cudaLaunchKernelEx(&config, run_chain<kElement>, args, maps), "launching a kernel");
+  launch(run_chain<kElement>,
+         {.grid = dim3(args.plan.ctas),
+          .threads = kThreads,
+          .shared_bytes = sizeof(Shared),
+          .cooperative = true},
+         stream, args, maps);
+}
+
+// Its dimensions are those of a Box.
+void encode_weight_map(CUtensorMap& map, const Product& product) {
+  const cuuint64_t n = product.n, k = product.k, row_stride = product.w.row_stride;
+  const cuuint64_t sizes[] = {kBlockK, kSwizzleRows, k / kBlockK, n / kSwizzleRows};
+  const cuuint64_t strides[] = {row_stride, kBlockK, kSwizzleRows * row_stride};
+  const cuuint32_t box[] = {kBlockK, kSwizzleRows, kUnitBlocks, kSlabRows / kSwizzleRows},
+                   steps[] = {1, 1, 1, 1};
+  const CUresult status = FP8BLK_DRIVER(cuTensorMapEncodeTiled)(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, product.w.data, sizes, strides, box, steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  check_driver(status, "making a TMA descriptor");
+  fix_small_tensor_map(map, (n - 1) * row_stride + k);
 }
 
 }  // namespace
@@ -169,12 +183,7 @@ void launch_for(const Arguments& args, const TensorMaps& maps, cudaStream_t stre
 void launch_chain(const Params& params, const Plan& plan, char* workspace, cudaStream_t stream) {
   const Arguments args{workspace, plan, params};
   TensorMaps maps;
-  for (int i = 0; i < kSteps; ++i) {
-    const Product& product = params.products[i];
-    encode_tensor_map(maps.weights[i], product.w,
-                      {CU_TENSOR_MAP_DATA_TYPE_UINT8, product.k, product.n, 1, kBlockK, kTileRows,
-                       CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
-  }
+  for (int i = 0; i < kSteps; ++i) encode_weight_map(maps.weights[i], params.products[i]);
   (params.x.element == Element::kBFloat16 ? launch_for<Element::kBFloat16>
                                           : launch_for<Element::kFloat16>)(args, maps, stream);
 }

@@ -27,28 +27,25 @@ class Mainloop {
  private:
   using Sums = float[kTokens / 2];
 
-  static __device__ __forceinline__ uint32_t address_of(const void* data) {
-    return (cute::cast_smem_ptr_to_uint(data) & 0x3FFFF) / 16;
-  }
-
   __device__ __forceinline__ void add_unit(Sums& sums, float2 weight_scales) const {
     Shared& shared = shared_memory();
     const int stage =
         __shfl_sync(~0u, stage_.index, 0);  // which keeps wgmma's descriptors in uniform registers
     const TokenUnit& tokens = shared.tokens[stage];
-    const uint32_t slabs = address_of(shared.weights[stage * kUnitBlocks] + warp_ / 4 * kSlabRows * kBlockK),
-                   columns = address_of(tokens.codes);
+    const int box = stage * kUnitBoxes + warp_ / 4;
+    const Box& weights = shared.weights[box];
+    const uint32_t slab = wgmma_address(weights), columns = wgmma_address(tokens.codes);
     Sums partials[kUnitBlocks];
 #pragma unroll
-    for (int block = 0; block < kUnitBlocks; ++block)
-      wait(shared.box_full[stage * kUnitBlocks + block], stage_.phase), pin(partials[block]);
+    for (int block = 0; block < kUnitBlocks; ++block) pin(partials[block]);
+    wait(shared.box_full[box], stage_.phase);
     wait(shared.tokens_full[stage], stage_.phase);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < 4 * kUnitBlocks; ++i) {
       const int block = i % kUnitBlocks, along_k = i / kUnitBlocks * 32;
-      wgmma<kTokens>(partials[block], slabs + (block * kBoxBytes + along_k) / 16,
-                     columns + (block * kTokens * kBlockK + along_k) / 16, along_k > 0);
+      wgmma<kTokens, sizeof weights[0]>(partials[block], slab + (block * sizeof weights[0][0] + along_k) / 16,
+                                        columns + (block * kTokens * kBlockK + along_k) / 16, along_k > 0);
     }
     cute::warpgroup_commit_batch();
 

@@ -11,7 +11,12 @@ namespace fp8blk::sm90::chain {
 constexpr int kMathThreads = 256, kFinishThreads = 256;
 constexpr int kFirstMathWarp = kFinishThreads / 32, kWeightWarp = kFirstMathWarp + kMathThreads / 32;
 constexpr int kThreads = 32 * kWeightWarp + 128;
-constexpr int kStages = 6, kBoxes = kStages * kUnitBlocks, kBoxBytes = kTileRows * kBlockK;
+constexpr int kStages = 6, kUnitBoxes = kTileRows / kSlabRows, kBoxes = kStages * kUnitBoxes;
+
+// One warpgroup's rows of a unit. TMA asks for them in this order, so that DRAM gets both K blocks of a row
+// at nearly the same time, and reads 2 to 5% faster.
+constexpr int kSwizzleRows = 8;
+using Box = char[kSlabRows / kSwizzleRows][kUnitBlocks][kSwizzleRows][kBlockK];
 
 struct Arguments {
   char* workspace;
@@ -31,7 +36,7 @@ struct TensorMaps {
 struct Shared {
   struct alignas(1024) Tokens : TokenUnit {};
 
-  char weights[kBoxes][kBoxBytes];
+  Box weights[kBoxes];
   Tokens tokens[kStages];
   float2 weight_scales[kMaxUnits];
   Barrier box_full[kBoxes], tokens_full[kStages], stage_free[kStages];

@@ -18,16 +18,18 @@ __device__ __forceinline__ uint32_t wgmma_address(const void* data, uint32_t off
 }
 
 // partial (+)= a 64 x 32 slab times kColumns x 32, both K-major in shared memory with the 128-byte swizzle.
-// Addresses come from wgmma_address.
-template <int kColumns>
+// Addresses come from wgmma_address. kSlabPitch is the distance in bytes from 8 rows of the slab to the
+// next 8.
+template <int kColumns, int kSlabPitch = 8 * kBlockK>
 __device__ __forceinline__ void wgmma(float (&partial)[kColumns / 2], uint32_t slab, uint32_t columns,
                                       bool accumulate) {
   using Code = cutlass::float_e4m3_t;
   using Shape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::_32>;
   using Mma = decltype(cute::SM90::GMMA::ss_op_selector<Code, Code, float, Shape>());
-  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{8 * kBlockK / 16} << 32;
+  constexpr uint64_t kSwizzle = uint64_t{1} << 62, kSlabLayout = kSwizzle | uint64_t{kSlabPitch / 16} << 32,
+                     kColumnsLayout = kSwizzle | uint64_t{8 * kBlockK / 16} << 32;
   [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
-    Mma::fma(kLayout | slab, kLayout | columns, partial[kIndices]...,
+    Mma::fma(kSlabLayout | slab, kColumnsLayout | columns, partial[kIndices]...,
              accumulate ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero);
   }(std::make_integer_sequence<int, kColumns / 2>{});
 }

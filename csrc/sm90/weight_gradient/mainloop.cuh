@@ -64,7 +64,7 @@ class Mainloop {
  private:
   __device__ __forceinline__ void issue(Partial& partial, uint32_t stage, int half) const {
     constexpr int kRow = kBlockK / 16;
-    const uint32_t codes = ((base_ & 0x3FFFF) + stage * sizeof(Shared::Stage)) / 16;
+    const uint32_t codes = wgmma_address(base_, stage * sizeof(Shared::Stage));
     const uint32_t a = codes + (half * kHalfRows + group_ * kSlabRows) * kRow, b = codes + kRows * kRow;
     pin(partial);
     cute::warpgroup_arrive();

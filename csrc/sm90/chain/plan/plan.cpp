@@ -8,9 +8,7 @@ namespace {
 // Values are quantized before a norm's factor is applied, under a floor that a larger factor would expose.
 constexpr float kLeastNormEps = 1e-12f;
 // With fewer for each CTA there is too little to stream between the steps, and separate kernels are faster.
-constexpr int kLeastUnits = 10;
-// They also read a long stream a little faster, which outweighs the gain beyond this.
-constexpr int64_t kMostBytes = 256 << 20;
+constexpr int kLeastUnits = 13;
 
 }  // namespace
 
@@ -18,7 +16,6 @@ Plan plan_chain(const Params& params, int sms) {
   if (params.tokens > kTokens || params.norm_eps < kLeastNormEps) return {};
   Plan plan{};
   int most_tiles = 0;
-  int64_t weight_bytes = 0;
   for (int i = 0; i < kSteps; ++i) {
     const Product& product = params.products[i];
     Step& step = plan.steps[i];
@@ -31,10 +28,10 @@ Plan plan_chain(const Params& params, int sms) {
     step.share = share, step.first_unit = plan.units;
     step.by_depth = Divisor(step.depth), step.by_share = Divisor(step.share);
     plan.units += share, plan.ctas = greatest<int>(plan.ctas, ceil_div(units, share));
-    most_tiles = greatest(most_tiles, tiles), weight_bytes += units * kTileRows * kUnitK;
+    most_tiles = greatest(most_tiles, tiles);
   }
 
-  if (plan.units < kLeastUnits || weight_bytes > kMostBytes) return {};
+  if (plan.units < kLeastUnits) return {};
 
   // kMaxUnits keeps these small. Each starts a cache line.
   const auto reserve = [&](int bytes) {

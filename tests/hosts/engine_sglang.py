@@ -5,8 +5,14 @@ import re
 
 import pytest
 
-import fp8blk
-from support.served_models import NEW_TOKENS, assert_logprobs, batches_of_prompts, served  # noqa: F401
+from support.served_models import (
+    MODELS,
+    NEW_TOKENS,
+    assert_logprobs,
+    batches_of_prompts,
+    write_model,
+    write_two_prepared_models,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -24,26 +30,39 @@ OPTIONS = {
 _GREEDY = {"sampling_params": {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}}
 
 
-def test_logprobs_are_those_of_from_pretrained(served, tmp_path, monkeypatch):  # noqa: F811
+@pytest.fixture
+def start(monkeypatch):
     monkeypatch.setenv("FP8BLK_ENABLE", "1")
     monkeypatch.setenv("SGLANG_HOST_IP", "127.0.0.1")
     import sglang
 
-    (folder, kernel), runs = served, []
-    with sglang.Engine(model_path=str(folder), **OPTIONS) as engine:
-        for prompts in batches_of_prompts():
-            results = engine.generate(input_ids=prompts, return_logprob=True, logprob_start_len=0, **_GREEDY)
-            tokens = [prompt + result["output_ids"] for prompt, result in zip(prompts, results, strict=True)]
-            infos = (result["meta_info"] for result in results)
-            steps = (info["input_token_logprobs"][1:] + info["output_token_logprobs"] for info in infos)
-            runs.append((tokens, [[step[0] for step in row] for row in steps]))
-        engine.start_profile(output_dir=str(tmp_path / "trace"), activities=["GPU"], with_stack=False)
-        engine.generate(input_ids=prompts[0], **_GREEDY)
-        engine.stop_profile()
+    return lambda folder: sglang.Engine(model_path=str(folder), **OPTIONS)
 
-    model = fp8blk.from_pretrained(folder, device="cuda")
-    for tokens, logprobs in runs:
-        assert_logprobs(model, tokens, logprobs)
+
+def assert_serves(engine, folder):
+    for prompts in batches_of_prompts():
+        results = engine.generate(input_ids=prompts, return_logprob=True, logprob_start_len=0, **_GREEDY)
+        tokens = [prompt + result["output_ids"] for prompt, result in zip(prompts, results, strict=True)]
+        infos = (result["meta_info"] for result in results)
+        steps = (info["input_token_logprobs"][1:] + info["output_token_logprobs"] for info in infos)
+        assert_logprobs(folder, tokens, [[step[0] for step in row] for row in steps])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logprobs_are_those_of_from_pretrained(start, tmp_path, name):
+    with start(folder := write_model(name, tmp_path)) as engine:
+        assert_serves(engine, folder)
+        engine.start_profile(output_dir=str(tmp_path / "trace"), activities=["GPU"], with_stack=False)
+        engine.generate(input_ids=[3, 4, 5], **_GREEDY)
+        engine.stop_profile()
     [trace] = (tmp_path / "trace").glob("*.gz")
-    names = set(re.findall(r"fp8blk::[^<\"]*", gzip.decompress(trace.read_bytes()).decode()))
-    assert any(kernel in name for name in names), names
+    kernels = set(re.findall(r'fp8blk::[^<"]*', gzip.decompress(trace.read_bytes()).decode()))
+    assert any(MODELS[name][-1] in kernel for kernel in kernels), kernels
+
+
+def test_prepared_weights_are_updated_under_cuda_graphs(start, tmp_path):
+    first, second = write_two_prepared_models(tmp_path)
+    with start(first) as engine:
+        is_done, message, *_ = engine.update_weights_from_disk(str(second))
+        assert is_done, message
+        assert_serves(engine, second)

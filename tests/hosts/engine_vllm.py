@@ -3,8 +3,14 @@
 import pytest
 import torch
 
-import fp8blk
-from support.served_models import NEW_TOKENS, assert_logprobs, batches_of_prompts, served  # noqa: F401
+from support.served_models import (
+    MODELS,
+    NEW_TOKENS,
+    assert_logprobs,
+    batches_of_prompts,
+    write_model,
+    write_two_prepared_models,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -19,30 +25,53 @@ OPTIONS = {
     "compilation_config": {"cudagraph_capture_sizes": [1, 4, 32]},
     "enable_flashinfer_autotune": False,
 }
+_GREEDY = {"temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True, "detokenize": False}
 
 
-def test_logprobs_are_those_of_from_pretrained(served, monkeypatch):  # noqa: F811
+@pytest.fixture
+def start(monkeypatch):
     monkeypatch.setenv("FP8BLK_ENABLE", "1")
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # so that the profiler sees the kernels
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
+    monkeypatch.setenv("VLLM_HAS_FLASHINFER_CUBIN", "1")  # or vLLM asks NVIDIA's server for them
     import vllm
 
-    folder, kernel = served
-    model, engine = fp8blk.from_pretrained(folder, device="cuda"), vllm.LLM(str(folder), **OPTIONS)
-    greedy = vllm.SamplingParams(
-        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False, logprobs=0, prompt_logprobs=0
-    )
+    return lambda folder, **options: vllm.LLM(str(folder), **OPTIONS, **options)
+
+
+def generate(engine, prompts):
+    from vllm import SamplingParams
+
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return engine.generate(requests, SamplingParams(logprobs=0, prompt_logprobs=0, **_GREEDY), use_tqdm=False)
+
+
+def assert_serves(engine, folder):
     for prompts in batches_of_prompts():
-        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-        results = engine.generate(requests, greedy, use_tqdm=False)
+        results = generate(engine, prompts)
         tokens = [[*result.prompt_token_ids, *result.outputs[0].token_ids] for result in results]
         steps = ([*result.prompt_logprobs[1:], *result.outputs[0].logprobs] for result in results)
         logprobs = [
             [step[token].logprob for token, step in zip(row[1:], choices, strict=True)]
             for row, choices in zip(tokens, steps, strict=True)
         ]
-        assert_logprobs(model, tokens, logprobs)
+        assert_logprobs(folder, tokens, logprobs)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logprobs_are_those_of_from_pretrained(start, tmp_path, name):
+    engine = start(folder := write_model(name, tmp_path))
+    assert_serves(engine, folder)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        engine.generate(requests[0], greedy, use_tqdm=False)
-    names = {event.name for event in profile.events() if "fp8blk::" in event.name}
-    assert any(kernel in name for name in names), names
+        generate(engine, [[3, 4, 5]])
+    kernels = {event.name for event in profile.events() if "fp8blk::" in event.name}
+    assert any(MODELS[name][-1] in kernel for kernel in kernels), kernels
+
+
+def test_prepared_weights_are_reloaded_after_sleep_under_cuda_graphs(start, tmp_path):
+    first, second = write_two_prepared_models(tmp_path)
+    engine = start(first, enable_sleep_mode=True)
+    engine.sleep(level=2)
+    engine.wake_up()
+    engine.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
+    assert_serves(engine, second)

@@ -1,6 +1,5 @@
 """Small checkpoints for the hosts' whole engines, and the check of what an engine makes of them."""
 
-import pytest
 import torch
 
 import fp8blk
@@ -13,9 +12,11 @@ _BLOCKS = {"block_size": (128, 128)}
 # The hosts' kernels for latent attention have only these sizes.
 _LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128}
 _HEADS = {"num_attention_heads": 16, "num_key_value_heads": 16}
-_MODELS = {
-    "qwen3": ("qwen3", {}, _BLOCKS, "chain"),
-    "llama": ("llama", {}, _BLOCKS, "chain"),
+_WIDE = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16}  # enough for the chain
+# Each has a family, its sizes, a recipe, and a word in the name of one of our kernels that must run.
+MODELS = {
+    "qwen3": ("qwen3", _WIDE, _BLOCKS, "chain"),
+    "llama": ("llama", _WIDE, _BLOCKS, "chain"),
     "cut_blocks": ("smollm2", {}, _BLOCKS, "gemm"),
     "mxfp8": ("qwen3", {}, {"block_size": (1, 32), "scale_format": "ue8m0"}, "gemm"),
     "per_channel": ("qwen3_moe", {}, {"block_size": (1, -1)}, "moe"),
@@ -26,15 +27,25 @@ _MODELS = {
 }
 
 
-@pytest.fixture(params=_MODELS)
-def served(request, tmp_path):
-    """A checkpoint's folder, and a word in the name of one of our kernels that must run."""
-    family, sizes, recipe, kernel = _MODELS[request.param]
+def write_model(name, folder):
+    """Gives the checkpoint's folder."""
+    family, sizes, recipe, _ = MODELS[name]
     if recipe is None:
-        publish(tmp_path, family, **sizes)
+        publish(folder, family, **sizes)
     else:
-        fp8blk.convert(make_family(family, **sizes), **recipe).save_pretrained(tmp_path / "published")
-    return tmp_path / "published", kernel
+        fp8blk.convert(make_family(family, **sizes), **recipe).save_pretrained(folder / "published")
+    return folder / "published"
+
+
+def write_two_prepared_models(folder):
+    """The second has other codes and other scales."""
+    family, sizes, recipe, _ = MODELS["prepared"]
+    other = make_family(family, **sizes)
+    for parameter in other.parameters():
+        if parameter.dim() > 1:
+            parameter.data = 1.5 * parameter.data.roll(1, -1)
+    fp8blk.convert(other, **recipe).save_pretrained(folder / "other")
+    return write_model("prepared", folder), folder / "other"
 
 
 def batches_of_prompts():
@@ -43,8 +54,9 @@ def batches_of_prompts():
 
 
 @torch.no_grad()
-def assert_logprobs(model, tokens, logprobs):
+def assert_logprobs(folder, tokens, logprobs):
     """`logprobs` are an engine's, for each token of each sequence but its first."""
+    model = fp8blk.from_pretrained(folder, device="cuda")
     tokens = torch.tensor(tokens, device=model.device)
     logits = model(tokens[:, :-1], use_cache=False).logits.float()
     expected = logits.log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0]

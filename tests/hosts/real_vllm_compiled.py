@@ -8,7 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from vllm.compilation.backends import VllmBackend
+from vllm.compilation.passes import pass_manager
+from vllm.compilation.passes.fusion import add_rms_fusion
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.compilation.passes.utility.noop_elimination import NoOpEliminationPass
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -83,6 +86,10 @@ def test_a_model_through_the_compiler(
     monkeypatch.setattr("fp8blk._fusion.layer_chain.has_chain_kernel", lambda *_: chains)
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # it needs the CUDA library
+    # So does this pass. Under its switch vLLM also joins and reshapes the norms of transformers' code.
+    monkeypatch.setattr(pass_manager, "RMSNormQuantFusionPass", NoOpEliminationPass, raising=False)
+    for own in (add_rms_fusion.AddRMSNormFusionPass, add_rms_fusion.RMSNormReshapeFusionPass):
+        monkeypatch.setattr(pass_manager, own.__name__, own, raising=False)
     source = tiny_models.make_model(kind, **changes)
     for name, parameter in source.named_parameters():
         if "norm" in name:
@@ -97,7 +104,7 @@ def test_a_model_through_the_compiler(
         compilation.cudagraph_mode, compilation.splitting_ops = CUDAGraphMode.NONE, None
         compilation.compile_sizes = []
         compilation.set_splitting_ops_for_v1("allgather_reducescatter")
-        compilation.pass_config.fuse_norm_quant = compilation.pass_config.fuse_act_quant = False  # CUDA only
+        compilation.pass_config.fuse_norm_quant, compilation.pass_config.fuse_act_quant = True, False
         config.kernel_config.ir_op_priority.set_default()
         for module in model.modules():
             if isinstance(module, MoERunner):

@@ -47,6 +47,16 @@ def _size(graph: Graph, node: Node, dim: int) -> Node | int:
     return add_call(graph, aten.sym_size.int, node, dim % value(node).dim())
 
 
+def take_sizes_from_inputs(graph: Graph) -> None:
+    """A step whose result is asked for its size would stay in the graph after it is replaced."""
+    for asked in graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        with graph.inserting_before(asked):
+            size = _size(graph, *asked.args)  # type: ignore[arg-type]
+        if isinstance(size, Node):
+            asked.replace_all_uses_with(size)
+            graph.erase_node(asked)
+
+
 def with_rows_of(graph: Graph, node: Node, like: Node | None) -> Node:
     """`node` with the leading dimensions of `like`, or as a matrix."""
     if like is None:

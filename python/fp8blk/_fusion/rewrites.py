@@ -48,6 +48,13 @@ def _quantize(
     )
     if producer.total is not None:
         total = with_rows_of(graph, total, producer.terms[0])
+        for view in list(producer.total.users):  # vLLM's own passes put one right after the addition
+            if (
+                view < total
+                and patterns.rows_behind(view) is producer.total
+                and all(r > total for r in view.users)
+            ):
+                total.append(view)
         # Earlier readers keep the addition. Usually they are only the norm's own steps, which are now dead.
         producer.total.replace_all_uses_with(total, delete_user_cb=lambda user: user > total)
     return [codes, scales]

@@ -14,7 +14,7 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 
 from ..._fusion import patterns
 from ..._fusion.inductor_pass import rewrites_id
-from ..._fusion.nodes import add_call, result_of, results_of
+from ..._fusion.nodes import add_call, result_of, results_of, take_sizes_from_inputs
 from ..._fusion.patterns import RmsNorm, value
 from ..._fusion.rewrites import fuse
 from ..._ops.quantize import rms_norm
@@ -65,6 +65,7 @@ def _take_norms_before_experts(graph: Graph) -> None:
 class FusionPass(InductorPass):
     def __call__(self, graph: Graph) -> None:
         stable_topological_sort(graph)  # vLLM's own passes leave that to the end
+        take_sizes_from_inputs(graph)
         graph.eliminate_dead_code()
         fuse(graph, _find_norm)
         if runs_natively():

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader import get_model
 
 import fp8blk
+from fp8blk._fusion.inductor_pass import rewrites_id
 from support import tiny_models
 
 BLOCK_SLOTS = 4
@@ -84,6 +85,8 @@ def test_a_model_through_the_compiler(
 ):
     """vLLM runs Llama on transformers' own code, whose rotary embedding is not one op."""
     monkeypatch.setattr("fp8blk._fusion.layer_chain.has_chain_kernel", lambda *_: chains)
+    # Or Inductor's cache would give one case the other's graph.
+    monkeypatch.setattr("fp8blk.hosts._vllm.fusion.rewrites_id", lambda: (rewrites_id(), chains))
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # it needs the CUDA library
     # So does this pass. Under its switch vLLM also joins and reshapes the norms of transformers' code.

@@ -51,7 +51,7 @@ def take_sizes_from_inputs(graph: Graph) -> None:
     """A step whose result is asked for its size would stay in the graph after it is replaced."""
     for asked in graph.find_nodes(op="call_function", target=aten.sym_size.int):
         with graph.inserting_before(asked):
-            size = _size(graph, *asked.args)  # type: ignore[arg-type]
+            size = _size(graph, *asked.args)
         if isinstance(size, Node):
             asked.replace_all_uses_with(size)
             graph.erase_node(asked)

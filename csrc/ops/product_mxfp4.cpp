@@ -130,7 +130,7 @@ void run_product(Call& call, const GemmParams& params, const Expectation& expect
   const mxfp4::Plan plan = mxfp4::plan_product(request);
   const decode::Plan few = decode::plan_product(request);
   const prefill::Plan many = prefill::plan_product(request);
-  if (few.microseconds < least(plan.microseconds, many.microseconds)) {
+  if (few.microseconds < many.microseconds) {  // where it serves, it is always ahead of the general kernel
     const int tile_scales = decode::kVariants[few.variant].scales();
     return decode::launch_product(params, reordered_tokens(call, params, tile_scales), few, call.stream());
   }

@@ -85,6 +85,17 @@ def test_layers_of_real_size(m, n, k):
     oracle.assert_same_bits(out, fp8blk.gemm(*fp8blk.quantize(x), *w[:2], bias, block_size=BLOCK))
 
 
+@pytest.mark.parametrize("m", [1, 7, 15, 29, 63, 97])
+@pytest.mark.parametrize(("n", "k"), [(64, 3972), (190, 1664), (388, 9216)])
+def test_every_cut_of_k_adds_the_bias_once(m, n, k):
+    """The number of SMs decides how K is cut, within CTAs and among them."""
+    x, w, bias = torch.randn(m, k, device="cuda").half(), weight(n, k), torch.randn(n, device="cuda")
+    for num_sms in (3, 4, 6, 8, 14, 21, 35, None):
+        with fp8blk.config(num_sms=num_sms):
+            out = checked(fp8blk.linear, x=x, w=w.codes, w_scales=w.scales, bias=bias)
+        oracle.assert_product(out, quantized(x), w.values, bias, note=f"{num_sms} SMs")
+
+
 @pytest.mark.parametrize("group", [128, 32])
 def test_the_ends_of_the_exponents_range(rows, group):
     w, columns = weight(256, 1024, exponents=(0, 253)), torch.randint(1024, (rows,), device="cuda")

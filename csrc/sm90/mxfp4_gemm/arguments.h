@@ -1,4 +1,4 @@
-// What the MXFP4 kernel is launched with, and the launches that come before it.
+// What the MXFP4 kernel is launched with.
 #pragma once
 
 #include <cuda.h>
@@ -49,12 +49,6 @@ struct Arguments {
 // Each is in a source file of its own, so that they compile side by side.
 void launch_for_few_tokens(const Arguments& args, const Plan& plan, cudaStream_t stream);
 void launch_for_many_tokens(const Arguments& args, const Plan& plan, cudaStream_t stream);
-
-// These two also mark the exchange as empty. The kernel behind the first may read what earlier kernels wrote
-// before its own wait.
-void launch_prepare_tokens(const GemmParams& params, const Tokens& tokens, const Exchange& exchange,
-                           cudaStream_t stream);
-void launch_prepare_experts(const ExpertsParams& params, const ExpertsPlan& plan, cudaStream_t stream);
 
 // No arithmetic gives this NaN, so it marks a sum that has not come yet.
 constexpr uint32_t kMissingSum = 0xFFFFFFFF;

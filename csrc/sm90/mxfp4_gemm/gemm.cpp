@@ -1,5 +1,6 @@
 #include "common/tensor_map.h"
 #include "sm90/mxfp4_gemm/arguments.h"
+#include "sm90/mxfp4_gemm/prepare.h"
 
 namespace fp8blk::sm90::mxfp4 {
 namespace {
@@ -72,7 +73,7 @@ void launch_product(const GemmParams& params, const Tokens& tokens, const Exchan
   args.scheduler = TileScheduler(shape, {plan.tile_rows, phase.tile_step, 1, 1, kRasterGroup}, params.rows);
   args.dense_tiles = dense ? args.scheduler.count_units(0, shape.batches) : 0;
   args.tile_rows = plan.tile_rows;
-  launch_prepare_tokens(params, tokens, exchange, stream);
+  launch_prepare_tokens(params, tokens, exchange, {}, stream);
   launch_kernel(args, plan, stream);
 }
 

@@ -4,6 +4,7 @@
 #include "moe/expert_ids.cuh"
 #include "quantize/encode_short.cuh"
 #include "sm90/mxfp4_gemm/arguments.h"
+#include "sm90/mxfp4_gemm/prefetch.cuh"
 #include "sm90/mxfp4_gemm/token_order.cuh"
 #include "sm90/mxfp4_gemm/upconvert.cuh"
 
@@ -21,13 +22,6 @@ struct Source {
   ScaleFormat format;
   Divisor by_blocks{uint32_t(ceil_div(k, kBlockK))};
 };
-
-// Bytes to be brought into L2, on multiples of 16. Each warp takes kPrefetchedInWarp of them.
-struct Prefetch {
-  const char* begin = nullptr;
-  unsigned bytes = 0;
-};
-constexpr unsigned kPrefetchedInWarp = 4096;
 
 // The threads of all CTAs that take part.
 struct Crew {
@@ -130,16 +124,11 @@ __device__ __forceinline__ void find_largest_scales(const Source& source, const 
 template <Element kElement>
 __global__ void __launch_bounds__(kThreads, 4)
     prepare_tokens(const __grid_constant__ Source source, const __grid_constant__ Tokens tokens,
-                   const Exchange exchange, const Prefetch prefetch) {
-  const unsigned warp = blockIdx.x * (kThreads / 32) + threadIdx.x / 32;
-  if (threadIdx.x % 32 == 0 && warp < ceil_div(prefetch.bytes, kPrefetchedInWarp)) {
-    const unsigned offset = warp * kPrefetchedInWarp;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(prefetch.begin + offset),
-                 "r"(min(prefetch.bytes - offset, kPrefetchedInWarp)));
-  }
+                   const Exchange exchange, const __grid_constant__ Prefetch prefetch) {
+  if (blockIdx.x >= prefetch.first_cta()) return prefetch.run();
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const Crew crew{int64_t{blockIdx.x} * kThreads + threadIdx.x, int64_t{gridDim.x} * kThreads};
+  const Crew crew{int64_t{blockIdx.x} * kThreads + threadIdx.x, int64_t{prefetch.first_cta()} * kThreads};
   if (blockIdx.y == 0) clear(exchange, crew);
 #pragma unroll 1
   for (int batch = blockIdx.y; batch < source.batches; batch += gridDim.y) {
@@ -259,19 +248,6 @@ __global__ void __launch_bounds__(kThreads, 5)
   }
 }
 
-// A product cannot start without its exponents. Asked for only by its own kernel, they queue behind its
-// weights.
-Prefetch exponents_of(const GemmParams& params) {
-  constexpr int64_t kMostBytes = 2 << 20;
-  const Exponents exponents(params);
-  const View& view = exponents.view;
-  const int64_t skipped = -reinterpret_cast<uintptr_t>(view.data) % 16;
-  const int64_t bytes = int64_t{exponents.rows} * exponents.groups - skipped;
-  const bool is_dense = view.column_stride == bytes_of(view.element) && view.row_stride == exponents.groups;
-  if (params.shape.batches > 1 || !is_dense || bytes < 16 || bytes > kMostBytes) return {};
-  return {view.data + skipped, unsigned(bytes / 16 * 16)};
-}
-
 unsigned ctas_for(const Source& source, const Exchange& exchange) {
   const int64_t strips = int64_t{source.rows} * ceil_div(source.k, kBlockK) * kBlockStrips;
   return blocks_for(greatest(strips, exchange.count / kClearedInThread), kThreads);
@@ -280,7 +256,7 @@ unsigned ctas_for(const Source& source, const Exchange& exchange) {
 }  // namespace
 
 void launch_prepare_tokens(const GemmParams& params, const Tokens& tokens, const Exchange& exchange,
-                           cudaStream_t stream) {
+                           const Pieces& pieces, cudaStream_t stream) {
   constexpr int kMostGridRows = 65535, kMaskedCtas = 2048;
   const GemmShape& shape = params.shape;
   const bool masked = shape.routing == Routing::kMasked;
@@ -292,14 +268,13 @@ void launch_prepare_tokens(const GemmParams& params, const Tokens& tokens, const
                       shape.k,
                       shape.block_k,
                       params.scale_format};
-  const Prefetch prefetch = exponents_of(params);
-  unsigned ctas =
-      greatest(ctas_for(source, exchange), ceil_div(prefetch.bytes, kThreads / 32 * kPrefetchedInWarp));
+  unsigned ctas = ctas_for(source, exchange);
   if (masked) ctas = least<unsigned>(ctas, ceil_div(kMaskedCtas, source.batches));  // most rows may be dead
+  const Prefetch prefetch(params, pieces, ctas);
   const auto run = [&](auto element) {
     launch(prepare_tokens<decltype(element)::value>,
-           {dim3(ctas, least(source.batches, kMostGridRows)), kThreads}, stream, source, tokens, exchange,
-           prefetch);
+           {dim3(ctas + prefetch.ctas(kThreads), least(source.batches, kMostGridRows)), kThreads}, stream,
+           source, tokens, exchange, prefetch);
   };
   if (params.a.element == Element::kE4M3) return run(ElementConstant<Element::kE4M3>{});
   with_float_type(params.a.element, run);

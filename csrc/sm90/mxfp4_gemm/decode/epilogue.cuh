@@ -1,122 +1,194 @@
-// Adds the sums of a tile's parts in order, and stores them. A *band* is the 16 weights of one warp. The CTAs
-// of a cluster own the bands in turn, and get their sums from every part in an inbox.
+// Adds the sums of a tile's parts and splits in a fixed order, and stores them. Each part lays its sums where
+// its stages were, in a row for each token. Sixteen lanes then take a slab's row, four weights each. Of the
+// warps with the same number in a cluster, one *owns* their rows, and gets the others' totals in an inbox.
 #pragma once
 
 #include "sm90/mxfp4_gemm/decode/shared_memory.cuh"
 
 namespace fp8blk::sm90::mxfp4::decode {
 
-// Stores the fragments of a band.
-template <class T>
-class BandWriter {
- public:
-  __device__ __forceinline__ BandWriter(const Arguments& args, const Part<T>& part, int band) : args_(args) {
-    const int column = part.column + band * kWarpRows, token = lane_index() % 4 * 2,
-              own = column + lane_index() / 4 * 2;
-    columns_ = args.n - own;
-    tokens_ = columns_ > 0 ? part.rows - token : 0;
-    to_ = args.out.data + (part.row + token) * args.out.row_stride +
-          uint32_t(own) * (args.out.element == Element::kFloat32 ? 4 : 2);
-    if (__builtin_expect(args.bias.data == nullptr, 1)) return;
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      bias_[i] = load_float(args.bias.at(0, 0, min(column + own_weight(i), args.n - 1)), args.bias.element);
-  }
+// What turns the sums of a thread's two weights into their shares of the results.
+struct Finish {
+  float scales[2], biases[2] = {};
 
-  __device__ __forceinline__ void store_pairs(int fragment, const float* four, Element element) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const uint32_t pair = pack_pair(four[i] + bias_[0], four[2 + i] + bias_[1], element);
-      const int token = 8 * fragment + i;
-      if (token < tokens_) {
-        *reinterpret_cast<uint32_t*>(to_ + token * args_.out.row_stride) =
-            permute(pair, pair, own_weight(0) % 2 ? 0x1032 : 0x3210);
-      }
-    }
-  }
-
+  // Of the thread's token i, which is 8 (i / 2) + i % 2 on from its first.
   template <int kCount>
-  __device__ __forceinline__ void store(int first, const float (&fragments)[kCount][4]) const {
-    const View& out = args_.out;
-    if (__builtin_expect(args_.stores_pairs, 1)) {
+  __device__ __forceinline__ float2 pair(const float (&sums)[kCount], int i) const {
+    const int at = i / 2 * 4 + i % 2;
+    return {__fmaf_rn(sums[at], scales[0], biases[0]), __fmaf_rn(sums[at + 2], scales[1], biases[1])};
+  }
+};
+
+// The tile's first piece adds the bias.
+template <class T>
+__device__ __forceinline__ void load_biases(const Arguments& args, const MathWarp<T>& warp,
+                                            float (&biases)[2]) {
+  if (__builtin_expect(args.bias.data == nullptr, 1) || warp.part.first_block > 0) return;
 #pragma unroll
-      for (int f = 0; f < kCount; ++f) store_pairs(first + f, fragments[f], out.element);
-      return;
-    }
+  for (int i = 0; i < 2; ++i) {
+    const int column = min(warp.part.column + warp.band * kWarpRows + own_weight(i), args.n - 1);
+    biases[i] = load_float</*kPastL1=*/true>(args.bias.at(0, 0, column), args.bias.element);
+  }
+}
+
+// Predicated: ptxas would branch round each store, and work its address out inside.
+__device__ __forceinline__ void store_if(bool condition, char* to, uint32_t word) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(to), "r"(word),
+               "r"(int{condition}));
+}
+__device__ __forceinline__ void store_if(bool condition, char* to, uint2 words) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(to),
+               "r"(words.x), "r"(words.y), "r"(int{condition}));
+}
+
+// For a tile whose K is whole.
+template <class T>
+__device__ __forceinline__ void store_from_registers(const Arguments& args, const MathWarp<T>& warp,
+                                                     const Sums<T::kTokens>& sums, const Finish& finish) {
+  const int column = warp.part.column + warp.band * kWarpRows + lane_index() / 4 * 2,
+            token = lane_index() % 4 * 2;
+  const int tokens = column < args.n ? warp.part.rows - token : 0;
+  char* to = args.out.data + (warp.part.row + token) * args.out.row_stride + uint32_t(2 * column);
+  const uint32_t order = own_weight(0) % 2 ? 0x1032 : 0x3210;
 #pragma unroll
-    for (int i = 0; i < 4 * kCount; ++i) {
-      const int token = 8 * (first + i / 4) + i % 2, column = own_weight(i / 2 % 2) % 2;
-      if (token < tokens_ && column < columns_)
-        store_float(to_ + token * out.row_stride + column * out.column_stride, out.element,
-                    fragments[i / 4][i % 4] + bias_[i / 2 % 2]);
+  for (int i = 0; i < T::kTokens / 4; to += (i++ % 2 ? 7 : 1) * args.out.row_stride) {
+    const float2 pair = finish.pair(sums, i);
+    const uint32_t word = pack_pair(pair.x, pair.y, args.out.element);
+    store_if(i / 2 * 8 + i % 2 < tokens, to, permute(word, word, order));
+  }
+}
+
+// A warp's work at the end of any other tile. It takes pairs of rows, 8 for each part apart.
+template <class T>
+class Reduction {
+  static constexpr int kRowBytes = kSlabRows * sizeof(float);
+
+ public:
+  // Nothing here needs the sums, so it can be done while the first loads are on their way.
+  __device__ __forceinline__ Reduction(const Arguments& args, const MathWarp<T>& warp)
+      : args_(args), part_(warp.part.index) {
+    const Part<T>& part = warp.part;
+    const unsigned lane = lane_index(), slab = warp.band / 4, quarter = warp.band % 4;
+    const auto place_of = [&](unsigned token, unsigned weight) {
+      // The swizzle spreads a quad's tokens over the banks.
+      return (slab * T::kTokens + token) * kRowBytes + (weight ^ (token & 6) * 4) * sizeof(float);
+    };
+    const int first = 8 * part.index + 2 * quarter, token = first + lane / 16, weight = lane % 16 * 4;
+    const int column = part.column + slab * kSlabRows + weight;
+    own_ =
+        cute::cast_smem_ptr_to_uint(part.stages) + place_of(lane % 4 * 2, quarter * kWarpRows + lane / 4 * 2);
+    from_ = cute::cast_smem_ptr_to_uint(shared_bytes + kControlBytes) + place_of(token, weight);
+    to_ = args.out.data + (part.row + token) * args.out.row_stride +
+          uint32_t(column) * uint32_t(args.out.column_stride);
+    columns_ = args.n - column;
+    rows_ = columns_ > 0 ? part.rows - token : 0;
+    turns_ = args.by_parts.divide((part.rows + 7 - first) / 8 + args.parts - 1);
+    if (args.splits == 1) return;
+    const int place = args.by_splits.divide(warp.index);
+    owner_ = warp.index - place * args.splits;
+    inbox_ = cute::cast_smem_ptr_to_uint(shared_bytes + args.layout.inbox) +
+             place * args.inbox_rows * kInboxRowBytes + lane * sizeof(float4);
+  }
+
+  __device__ __forceinline__ void run(const Sums<T::kTokens>& sums, const Finish& finish) const {
+    const int others = args_.splits - 1;
+    const Barrier& full = control_block().inbox_full;
+    if (others > 0) {
+      cute::cluster_wait();
+      if (owner_ == blockIdx.x && cute::elect_one_sync())
+        full.arrive_and_expect_tx(turns_ * others * kInboxRowBytes);
+      __syncwarp();
     }
+    meet(kFirstPartBarrier + part_, 128 * args_.slabs);
+#pragma unroll
+    for (int i = 0; i < T::kTokens / 4; ++i)
+      shared_at<float2>(own_ + (i / 2 * 8 + i % 2) * kRowBytes) = finish.pair(sums, i);
+    meet(kMathBarrier, 128 * args_.slabs * args_.parts);
+    if (turns_ == 0) return;
+    if (others == 0) return store([](float4&, int) {});
+    if (owner_ != blockIdx.x) {
+      const uint32_t to =
+          cute::set_block_rank(inbox_ + (blockIdx.x - (blockIdx.x > owner_)) * kInboxRowBytes, owner_);
+      const uint32_t barrier = address_in(owner_, &full);
+      return for_each_total([&](float4 total, int turn) {
+        send(std::bit_cast<uint4>(total), to + turn * others * kInboxRowBytes, barrier);
+      });
+    }
+    wait(full, 0);
+    store([&](float4& total, int turn) {
+      const uint32_t from = inbox_ + turn * others * kInboxRowBytes;
+      add(total, shared_at<float4>(from));
+#pragma unroll 1
+      for (int other = 1; other < others; ++other)
+        add(total, shared_at<float4>(from + other * kInboxRowBytes));
+    });
   }
 
  private:
-  const Arguments& args_;
-  char* to_;
-  int tokens_, columns_;  // that remain from the thread's first
-  float bias_[2] = {};
-};
+  static __device__ __forceinline__ void add(float4& total, float4 more) {
+    total.x += more.x, total.y += more.y, total.z += more.z, total.w += more.w;
+  }
 
-template <class T>
-__device__ __forceinline__ void finish_tile(const Arguments& args, const Part<T>& part, int warp, int band,
-                                            Sums<T::kTokens>& sums) {
-  constexpr int kFragments = T::kTokens / 8;
-  const int pieces = args.splits * args.parts, warps = 4 * args.slabs * args.parts;
-  if (pieces == 1 && args.stores_pairs) {
-    const BandWriter<T> writer(args, part, band);
-    const auto store_as = [&](Element element) {
+  // Of the CTA's parts.
+  template <int kAtOnce = T::kTokens / 32, class F>
+  __device__ __forceinline__ void for_each_total(F f) const {
+    constexpr int kParts = T::kVariant.warpgroups;  // at most
+    const auto total_of = [&](int turn) {
+      const uint32_t from = from_ + turn * 8 * args_.parts * kRowBytes;
+      float4 own[kParts] = {};
 #pragma unroll
-      for (int f = 0; f < kFragments; ++f) writer.store_pairs(f, sums + 4 * f, element);
+      for (int part = 0; part < kParts; ++part) {
+        if (part == 0 || part < args_.parts)
+          own[part] = shared_at<float4>(from + part * args_.layout.part_bytes);
+      }
+#pragma unroll
+      for (int part = 1; part < kParts; ++part) add(own[0], own[part]);
+      return own[0];
     };
-    return args.out.element == Element::kBFloat16 ? store_as(Element::kBFloat16)
-                                                  : store_as(Element::kFloat16);
-  }
-  // The inbox has, for each band and fragment, every piece's sums.
-  float4* inbox = reinterpret_cast<float4*>(shared_bytes + args.layout.inbox) + lane_index();
-  const Barrier& full = control_block().inbox_full;
-  const auto send_with = [&](auto f) {
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i)
-      f(i * pieces * 32, float4{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
-  };
-  int bands = 4 * args.slabs;
-  if (args.splits == 1) {
-    if (args.layout.inbox_reuses_stages()) asm volatile("bar.sync 1, %0;" ::"r"(32 * warps) : "memory");
-    float4* to = inbox + (band * kFragments * pieces + part.piece) * 32;
-    send_with([&](int offset, float4 four) { to[offset] = four; });
-    warp_arrive(full);
-  } else {
-    if (args.layout.inbox_reuses_stages()) cute::cluster_arrive_relaxed(), cute::cluster_wait();
-    const int place = args.by_splits.divide(band), owner = band - place * args.splits;
-    const uint32_t to = address_in(owner, inbox + (place * kFragments * pieces + part.piece) * 32),
-                   barrier = address_in(owner, &full);
-    send_with([&](int offset, float4 four) {
-      send(std::bit_cast<uint4>(four), to + offset * sizeof(float4), barrier);
-    });
-    bands = args.by_splits.divide(bands + args.splits - 1 - blockIdx.x);
-    if (threadIdx.x == 0) full.arrive_and_expect_tx(bands * kFragments * pieces * kFragmentBytes);
-    __syncwarp();
-  }
-  // A warp takes a few fragments of one band at a time.
-  constexpr int kAtOnce = greatest(kFragments / 4, 1);
+    int turn = 0;
+    if constexpr (kAtOnce > 1) {
 #pragma unroll 1
-  for (unsigned index = warp * kAtOnce; index < bands * kFragments; index += warps * kAtOnce) {
-    const BandWriter<T> writer(args, part, index / kFragments * args.splits + blockIdx.x);
-    const float4* from = inbox + index * pieces * 32;
-    float totals[kAtOnce][4] = {};
-    wait(full, 0);
-#pragma unroll kAtOnce> 1 ? 1 : 2
-    for (int piece = 0; piece < pieces; ++piece, from += 32) {
+      for (; turn + kAtOnce <= turns_; turn += kAtOnce) {
+        float4 totals[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const float4 own = from[i * pieces * 32];
-        totals[i][0] += own.x, totals[i][1] += own.y, totals[i][2] += own.z, totals[i][3] += own.w;
+        for (int i = 0; i < kAtOnce; ++i) totals[i] = total_of(turn + i);
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) f(totals[i], turn + i);
       }
     }
-    writer.store(index % kFragments, totals);
+#pragma unroll 1
+    for (; turn < turns_; ++turn) f(total_of(turn), turn);
   }
-}
+
+  template <class F>
+  __device__ __forceinline__ void store(F add_others) const {
+    const View& out = args_.out;
+    const int step = 8 * args_.parts;
+    const int64_t stride = step * out.row_stride;
+    // Every other quad had its two weights the other way round.
+    if (__builtin_expect(args_.stores_words, 1)) {
+      return for_each_total([&](float4 total, int turn) {
+        add_others(total, turn);
+        const uint2 words{pack_pair(total.x, total.y, out.element), pack_pair(total.w, total.z, out.element)};
+        store_if(turn * step < rows_, to_ + turn * stride, words);
+      });
+    }
+    for_each_total<1>([&](float4 total, int turn) {
+      add_others(total, turn);
+      const float values[] = {total.x, total.y, total.w, total.z};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (turn * step < rows_ && i < columns_)
+          store_float(to_ + turn * stride + i * out.column_stride, out.element, values[i]);
+      }
+    });
+  }
+
+  const Arguments& args_;
+  int part_, turns_;
+  uint32_t own_, from_, inbox_ = 0, owner_ = 0;
+  char* to_;
+  int rows_, columns_;  // that remain from the thread's first
+};
 
 }  // namespace fp8blk::sm90::mxfp4::decode

@@ -8,12 +8,13 @@
 //                    upconvert, multiply and promote                           mainloop.cuh
 //                    add the parts, and store                                  epilogue.cuh
 //
-//   buffer   is ready at                        is free at
-//   stage    stage_full: TMA                    stage_free: the part's math warps
-//   inbox    inbox_full: every part's sums      the cluster's barrier
+//   buffer           is ready at                        is free at
+//   stage            stage_full: TMA                    stage_free: the part's math warps
+//   a part's sums    the math warps' named barrier
+//   inbox            inbox_full: the other CTAs' totals
 //
-// Most of this code runs once, and then each instruction takes some nanoseconds. So the host works out what
-// it can, and loads are started before anything is done with earlier ones.
+// Most of this code runs once, and a hundred instructions in every math warp take a third of a microsecond.
+// So the host works out what it can, and loads are started before anything is done with earlier ones.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -31,68 +32,74 @@ __device__ __forceinline__ bool has_large_scales(const Arguments& args, const Pa
          args.largest_scales[part.row + min(int(threadIdx.x % 128), part.rows - 1)] > kLargestRelativeScale;
 }
 
-// Until the loading warps have set up the barriers.
-template <class T>
-__device__ __forceinline__ void meet_cta() {
-  __syncwarp();
-  asm volatile("barrier.sync 0, %0;" ::"n"(T::kThreads) : "memory");
-}
+__device__ __forceinline__ int warp_index(int thread) { return uniform(unsigned(thread) / 32); }
 
+// Behind the launch that prepares the tokens, the exponents and the bias are final before the wait.
 template <class T>
-__device__ __forceinline__ void compute_slab(const Arguments& args, int warp) {
-  const Part<T> part(args, args.part_numbers >> warp / 4 * 8 & 0xFF);
-  const int band = warp - 4 * args.slabs * part.index;
-  const bool meets_cluster = args.splits > 1 && !args.layout.inbox_reuses_stages();  // or the epilogue does
-  ExponentLoader<T> exponents(args, part, band);
-  exponents.start_loading();  // first of all, or they would queue behind the weights
-  if (meets_cluster) cute::cluster_arrive_relaxed();
-  meet_cta<T>();
+__device__ __forceinline__ void compute_slab(const Arguments& args, int index) {
+  constexpr bool kHasSpareRegisters = T::kTokens <= 16;
   if constexpr (T::kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<T::kMathRegisters>();
+  const MathWarp<T> warp(args, index);
+  ExponentLoader<T> exponents(args, warp);
+  exponents.start_loading();  // first of all, or they would queue behind the weights
+  if (args.splits > 1) cute::cluster_arrive_relaxed();
+  Finish finish;
+  if constexpr (kHasSpareRegisters) load_biases(args, warp, finish.biases);
+  const Reduction<T> early(args, warp);
   uint32_t tops[2];
   bool strays = !exponents.finish(quad_exponents(args, warp), tops);
+  __syncwarp();
+  meet(kSetUpBarrier, blockDim.x);
   wait_for_previous_kernel();
-  strays |= has_large_scales(args, part);
+  strays |= has_large_scales(args, warp.part);
   let_next_kernel_start();
-  if (meets_cluster) cute::cluster_wait();
-  strays = any_at_barrier(kFirstWarpgroupBarrier + 4 + part.index, 128 * args.slabs, strays);
+  strays = any_at_barrier(kFirstPartBarrier + warp.part.index, 128 * args.slabs, strays);
   Sums<T::kTokens> sums = {};
-  Mainloop<T>(args, part, warp, band).run(sums, tops, strays);
-  finish_tile(args, part, warp, band, sums);
+  Mainloop<T>(args, warp).run(sums, tops, strays, finish.scales);
+  if constexpr (kHasSpareRegisters) {
+    args.stores_from_registers ? store_from_registers(args, warp, sums, finish) : early.run(sums, finish);
+  } else {
+    const MathWarp<T> again(args, warp_index(recomputed_from(threadIdx.x)) - kMostParts);
+    load_biases(args, again, finish.biases);
+    if (args.stores_from_registers) return store_from_registers(args, again, sums, finish);
+    Reduction<T>(args, again).run(sums, finish);
+  }
 }
 
 template <class T>
 __device__ __forceinline__ void feed_part(const Arguments& args, int index) {
   Control& control = control_block();
+  if constexpr (T::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<T::kFeedRegisters>();
   // Each warp fetches one line of the arguments for all.
-  const int word = reinterpret_cast<const int*>(&args)[index * 16];
+  const int word = reinterpret_cast<const int*>(&args)[(index + 1) * 16];
   if (cute::elect_one_sync()) {
-    prefetch_descriptor(index == kMostParts - 1 ? &args.token_map : &args.weight_map);
+    prefetch_descriptor(index % 2 ? &args.token_map : &args.weight_map);
     init_all(control.stage_full[index], 1), init_all(control.stage_free[index], 4 * args.slabs);
-    if (index == kMostParts - 1) control.inbox_full.init(args.splits > 1 ? 1 : 4 * args.slabs * args.parts);
+    if (index == kMostParts - 1 && args.splits > 1) {
+      const int owners = args.by_splits.divide(4 * args.slabs * args.parts + args.splits - 1 - blockIdx.x);
+      control.inbox_full.init(max(owners, 1));
+    }
     cutlass::arch::fence_barrier_init();
   }
   __syncwarp();
-  asm volatile("barrier.arrive 0, %0;" ::"n"(T::kThreads) : "memory");
+  asm volatile("bar.arrive %0, %1;" ::"n"(kSetUpBarrier), "r"(blockDim.x) : "memory");
   if (args.splits > 1) cute::cluster_arrive_relaxed();
-  if constexpr (T::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<T::kFeedRegisters>();
   if (index < args.parts && cute::elect_one_sync()) fill_stages(args, Part<T>(args, index));
   __syncwarp();
   *static_cast<volatile int*>(&control.sink) = word;
-}
-
-template <class T>
-__global__ void __maxnreg__(T::kRegisters) mxfp4_decode(const __grid_constant__ Arguments args) {
-  const int warp = uniform(threadIdx.x / 32);
-  if (warp >= T::kMathWarps) {
-    feed_part<T>(args, warp - T::kMathWarps);
-  } else if (warp < 4 * args.slabs * args.parts) {
-    return compute_slab<T>(args, warp);
-  } else {
-    if (args.splits > 1) cute::cluster_arrive_relaxed();
-    meet_cta<T>();
-  }
   if (args.splits > 1)
     cute::cluster_wait();  // the barrier can hang if a warp that has arrived ends before it
+}
+
+// The first warpgroup loads. There are as many others as the plan has slabs in all parts.
+template <class T>
+__global__ void __maxnreg__(T::kRegisters) mxfp4_decode(const __grid_constant__ Arguments args) {
+  const int warp = warp_index(threadIdx.x);
+  if (warp < kMostParts) {
+    feed_part<T>(args, warp);
+  } else {
+    compute_slab<T>(args, warp - kMostParts);
+  }
 }
 
 }  // namespace fp8blk::sm90::mxfp4::decode

@@ -6,8 +6,10 @@
 namespace fp8blk::sm90::mxfp4::decode {
 
 // The words of the quad's two weights in the part's first K block. Those of the next follow 8 places on.
-__device__ __forceinline__ uint2* quad_exponents(const Arguments& args, int warp) {
-  return reinterpret_cast<uint2*>(shared_bytes + args.layout.exponents) + warp * args.part_blocks * 8 +
+template <class T>
+__device__ __forceinline__ uint2* quad_exponents(const Arguments& args, const MathWarp<T>& warp) {
+  return reinterpret_cast<uint2*>(warp.part.stages + args.layout.exponents +
+                                  warp.band * args.layout.band_bytes) +
          lane_index() / 4;
 }
 
@@ -17,11 +19,11 @@ class ExponentLoader {
   static constexpr int kRounds = 3;  // whose loads overlap
 
  public:
-  __device__ __forceinline__ ExponentLoader(const Arguments& args, const Part<T>& part, int band)
-      : exponents_(args.exponents), part_(part) {
+  __device__ __forceinline__ ExponentLoader(const Arguments& args, const MathWarp<T>& warp)
+      : exponents_(args.exponents), part_(warp.part) {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      rows_[i] = exponent_row(exponents_, part.column + band * kWarpRows + own_weight(i));
+      rows_[i] = exponent_row(exponents_, part_.column + warp.band * kWarpRows + own_weight(i));
   }
 
   __device__ __forceinline__ void start_loading(int first = 0) {

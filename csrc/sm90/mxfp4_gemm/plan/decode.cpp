@@ -5,36 +5,43 @@
 namespace fp8blk::sm90::mxfp4::decode {
 namespace {
 
+// Enough K blocks to keep memory busy, as measured on an H100. With more, the first ones come later. The
+// parts of a tile need fewer between them, since L2 fetches two K blocks of a weight at a time.
+int window_for(const Plan& plan) {
+  if (kVariants[plan.variant].tokens > 64) return 2;  // the math takes longer than the loads
+  return ceil_div(plan.parts > 1 ? 8 : 12, plan.slabs * plan.parts);
+}
+
 // Sets the stages and the layout, and says whether they fit.
 bool lay_out(Plan& plan) {
   const Variant& variant = kVariants[plan.variant];
-  const int blocks = plan.parts * plan.part_blocks;
-  const int token_bytes = variant.tokens * kBlockK, weight_bytes = plan.slabs * kSlabRows * kWeightBlockBytes;
-  const int exponent_bytes = blocks * plan.slabs * kSlabRows * 4, scale_bytes = blocks * variant.scales() * 4;
-  // With more slabs on their way than these, the exponents and the tokens would queue behind them.
-  const int slabs_in_flight = variant.tokens <= 32 ? 12 : 8;
-  plan.stages =
-      least(least(plan.part_blocks, kMostStages), ceil_div(slabs_in_flight, plan.parts * plan.slabs));
-  const int stages = plan.stages * plan.parts, input_bytes = stages * (token_bytes + weight_bytes);
-  const int inbox_bytes =
-      ceil_div(4 * plan.slabs, plan.splits) * plan.pieces() * variant.tokens / 8 * kFragmentBytes;
-  const int room = kWholeSmBytes - kControlBytes - exponent_bytes - scale_bytes;
+  const int weights = plan.slabs * kSlabRows;
   Layout& layout = plan.layout;
-  layout.weights = kControlBytes + stages * token_bytes;
-  layout.inbox = kControlBytes + (input_bytes + inbox_bytes <= room ? input_bytes : 0);
-  layout.exponents = greatest(kControlBytes + input_bytes, layout.inbox + inbox_bytes);
-  layout.scales = layout.exponents + exponent_bytes;
-  layout.total = layout.scales + scale_bytes;
-  return layout.total <= kWholeSmBytes;
+  layout.stage_bytes = variant.tokens * kBlockK + weights * kWeightBlockBytes;
+  layout.band_bytes = plan.part_blocks * kWarpRows * 4;
+  const int scale_bytes = plan.part_blocks * variant.scales() * 4;
+  const int resident_bytes = round_up(scale_bytes + 4 * plan.slabs * layout.band_bytes, 1024);
+  const int inbox_bytes = ceil_div(plan.math_warps(), plan.splits) * plan.inbox_rows() * kInboxRowBytes;
+  const int room = (kWholeSmBytes - kControlBytes - inbox_bytes) / plan.parts - resident_bytes;
+  plan.stages = least(least(plan.part_blocks, kMostStages), room / layout.stage_bytes);
+  plan.window = least(plan.stages, window_for(plan));
+  layout.scales = plan.stages * layout.stage_bytes;
+  layout.exponents = layout.scales + scale_bytes;
+  layout.part_bytes = greatest(layout.scales + resident_bytes, variant.tokens * weights * 4);  // or its sums
+  layout.inbox = kControlBytes + plan.parts * layout.part_bytes;
+  layout.total = layout.inbox + inbox_bytes;
+  return plan.stages >= least(plan.part_blocks, 2) && layout.total <= kWholeSmBytes;
 }
 
-// In microseconds, fitted to an H200.
+// In microseconds, fitted to an H100.
 double estimate(const GemmShape& shape, const Plan& plan) {
-  const int tokens = kVariants[plan.variant].tokens, warpgroups = plan.slabs * plan.parts;
-  const double math = plan.part_blocks * (0.137 + warpgroups * (0.0369 + 0.00136 * tokens));
-  const double loads =
-      1e-6 * shape.k * (shape.n * (0.0249 + 0.0364 * ceil_div(shape.m, tokens)) + 0.74 * shape.m);
-  return 4.05 + math + loads + (plan.splits > 1 ? 0.0103 * warpgroups * tokens : 0);
+  const int tokens = kVariants[plan.variant].tokens, rows = least(shape.m, tokens);
+  const int blocks = ceil_div(shape.k_blocks(), plan.splits);
+  const double math =
+      0.0605 * plan.part_blocks + blocks * (plan.slabs * (0.0773 + 0.00119 * tokens) + 0.00038 * rows);
+  const double loads = (shape.m > tokens ? 0.217e-6 : 0.127e-6) * shape.n * shape.k;
+  const double sums = plan.slabs * rows * (0.00176 * plan.parts + (plan.splits > 1 ? 0.0114 : 0));
+  return 3.57 + std::hypot(math, loads) + sums + 0.1 * plan.splits;
 }
 
 }  // namespace
@@ -56,10 +63,13 @@ Plan plan_product(const Request& request) {
       const int64_t tiles = int64_t{down} * ceil_div(shape.n, slabs * kSlabRows);
       for (int splits = 1; splits <= least(blocks, kMaxCluster) && tiles <= request.clusters(splits);
            ++splits) {
-        Plan plan{index, slabs, least(variant.warpgroups / slabs, blocks / splits), splits};
-        plan.part_blocks = ceil_div(blocks, plan.pieces());
-        plan.microseconds = estimate(shape, plan);
-        if (plan.microseconds < best.microseconds && lay_out(plan)) best = plan;
+        const int most_parts = least(variant.warpgroups / slabs, blocks / splits);
+        for (const int parts : {most_parts, least(most_parts, 2)}) {
+          Plan plan{index, slabs, parts, splits};
+          plan.part_blocks = ceil_div(blocks, plan.pieces());
+          plan.microseconds = estimate(shape, plan);
+          if (plan.microseconds < best.microseconds && lay_out(plan)) best = plan;
+        }
       }
     }
   }

@@ -130,7 +130,7 @@ void Product::run() {
   if (chosen.splits == 1 && suits_weight_gradient_kernel(params))
     return run_weight_gradient_kernel(call_, params, options_);
   if (chosen.quantizer_sms > 0) start_token_stream(chosen);
-  sm90::fp8::launch_gemm(params, chosen, call_.stream());
+  sm90::fp8::launch_gemm(params, chosen, call_.stream(), /*in_fused_layer=*/!can_quantize_);
 }
 
 void Product::allocate_quantized_tokens() {

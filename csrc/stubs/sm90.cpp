@@ -15,7 +15,7 @@ namespace {
 
 }  // namespace
 
-void fp8::launch_gemm(const GemmParams&, const Plan&, cudaStream_t) { refuse(); }
+void fp8::launch_gemm(const GemmParams&, const Plan&, cudaStream_t, bool) { refuse(); }
 void fp8::launch_token_stream(const View&, const GemmParams&, const Plan&, cudaStream_t) { refuse(); }
 
 void mxfp8::launch_upconvert_tokens(const GemmParams&, const View&, cudaStream_t) { refuse(); }

@@ -104,18 +104,18 @@ void describe_token_scales(Arguments& args, TensorMaps& maps) {
        variant.chunk_blocks() * variant.parts, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_NONE});
 }
 
-// In a decoder layer a product starts while an earlier one runs, and the SMs that are free first would each
-// get two of its CTAs. Unless their work is short, asking for over half an SM's memory is faster.
-int shared_bytes_to_ask_for(const GemmShape& shape, const Plan& plan) {
+// In a fused layer a product starts while an earlier one runs, and the SMs that are free first would each get
+// two of its CTAs. Unless their work is short, it is faster to ask for over half an SM's shared memory.
+int least_shared_bytes_in_layer(const GemmShape& shape) {
   constexpr int kMostRows = 128, kLeastWeightBytes = 8 << 20, kOverHalfSmBytes = 120 * 1024;
   const bool keeps_apart = shape.routing == Routing::kDense && shape.m <= kMostRows &&
                            int64_t{shape.n} * shape.k >= kLeastWeightBytes;
-  return greatest(plan.layout().total, keeps_apart ? kOverHalfSmBytes : 0);
+  return keeps_apart ? kOverHalfSmBytes : 0;
 }
 
 }  // namespace
 
-void launch_gemm(const GemmParams& whole, const Plan& plan, cudaStream_t stream) {
+void launch_gemm(const GemmParams& whole, const Plan& plan, cudaStream_t stream, bool in_fused_layer) {
   const Variant& variant = kVariants[plan.variant];
   Arguments args{};
   args.params = whole;
@@ -143,8 +143,10 @@ void launch_gemm(const GemmParams& whole, const Plan& plan, cudaStream_t stream)
   TensorMaps maps;
   describe_operands(args, maps);
   describe_token_scales(args, maps);
-  const LaunchShape shape{dim3(plan.clusters * plan.cluster_size()), variant.threads(),
-                          shared_bytes_to_ask_for(whole.shape, plan), plan.cluster_size()};
+  const int shared_bytes =
+      greatest(args.layout.total, in_fused_layer ? least_shared_bytes_in_layer(whole.shape) : 0);
+  const LaunchShape shape{dim3(plan.clusters * plan.cluster_size()), variant.threads(), shared_bytes,
+                          plan.cluster_size()};
   if (SpecializedArguments::can_stand_for(args)) {
     launch(kernels_of(plan.variant).specialized, shape, stream, SpecializedArguments(args), maps);
   } else {

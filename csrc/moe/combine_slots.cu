@@ -26,7 +26,8 @@ __global__ void __launch_bounds__(kThreads, kHasBias                        ? 4
   let_next_kernel_start();
   if (!params.slots_are_settled) wait_for_previous_kernel();
   const int out_row = blockIdx.x, token = params.sum ? out_row : blockIdx.x / slots.top_k;
-  const int begin = params.sum ? 0 : out_row - token * slots.top_k, end = params.sum ? slots.top_k : begin + 1;
+  const int begin = params.sum ? 0 : out_row - token * slots.top_k,
+            end = params.sum ? slots.top_k : begin + 1;
 #pragma unroll 1
   for (unsigned word = blockIdx.y * kThreads + threadIdx.x; word < unsigned(params.columns) / kValues;
        word += gridDim.y * kThreads) {

@@ -37,7 +37,8 @@ struct Runs {
 };
 
 // Writes slots.rows and the runs. The order within an expert varies from call to call, which changes no
-// result: a row's product does not depend on its place.
+// result: a row's product does not depend on its place. No later kernel starts before all earlier ones have
+// ended.
 void launch_sort_slots(const Slots& slots, const Runs& runs, cudaStream_t stream);
 
 // Quantizes each token once, and writes it to the rows of all its slots. The shape suits strips, or has one

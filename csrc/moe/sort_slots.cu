@@ -39,10 +39,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ int counters[];  // each expert's slots in this CTA, and later their next free row
   const auto cluster = cooperative_groups::this_cluster();
   const auto meet = [&] { gridDim.x > 1 ? cluster.sync() : __syncthreads(); };
-  let_next_kernel_start();
   for (int expert = threadIdx.x; expert < slots.experts; expert += kThreads) counters[expert] = 0;
   __syncthreads();
   wait_for_previous_kernel();
+  let_next_kernel_start();
 
   for_each_slot<kThreads>(slots, [&](unsigned, int expert) {
     if (expert >= 0) atomicAdd(&counters[expert], 1);

@@ -237,7 +237,8 @@ void run_experts(Call& call, const ExpertArguments& experts, const Choices& choi
     run_router(call, choices.router);
     run_grouped_products(call, layer, up, down, alignment);
   }
-  combining.products = down.params.out, combining.product_rows = rows, combining.slots_are_settled = true;
+  combining.products = down.params.out, combining.product_rows = down.params.shape.m,
+  combining.slots_are_settled = true;
   launch_combine_slots(layer.slots, combining, stream);
 }
 

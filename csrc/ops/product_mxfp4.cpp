@@ -6,6 +6,7 @@
 #include "sm90/fp8_gemm/gemm.h"
 #include "sm90/mxfp4_gemm/decode/gemm.h"
 #include "sm90/mxfp4_gemm/prefill/gemm.h"
+#include "sm90/mxfp4_gemm/prefill_moe/moe.h"
 
 namespace fp8blk::ops {
 namespace {
@@ -13,6 +14,7 @@ namespace {
 namespace mxfp4 = sm90::mxfp4;
 namespace decode = mxfp4::decode;
 namespace prefill = mxfp4::prefill;
+namespace prefill_moe = mxfp4::prefill_moe;
 
 void require_support(const Call& call, const Tensor& scales, const Options& options) {
   if (call.architecture() != 90 || options.backend == Backend::kCutlass)
@@ -145,35 +147,29 @@ Runs temporary_runs(Call& call, const Slots& slots) {
   return {numbers + 1, numbers, nullptr, nullptr, /*alignment=*/1};
 }
 
-// Seven launches: sort, quantize, both records, the list of tiles, and both products.
-void run_prefill_experts(Call& call, const Layer& layer, GemmParams up, GemmParams down, int pairs) {
+void run_prefill_moe(Call& call, const Layer& layer, GemmParams up, GemmParams& down,
+                     const prefill_moe::Plan& plan) {
+  using namespace prefill_moe;
   const Slots& slots = layer.slots;
   const int slot_count = slots.tokens * slots.top_k;
+  const int rows = round_up(slot_count + slots.experts * (kRowMultiple - 1), kRowMultiple);
   Runs runs = temporary_runs(call, slots);
-  if (layer.weight_on_input) runs.row_weights = temporary_array<float>(call, slot_count);
-  for (GemmParams* params : {&up, &down}) {
-    params->shape.m = slot_count, params->shape.listed_runs = least(slots.experts, slot_count);
-    params->rows = {reinterpret_cast<char*>(runs.list), 0, 0, sizeof(int), Element::kInt32};
-    const mxfp4::Tokens tokens = temporary_tokens(call, params->shape);
-    params->a = tokens.codes, params->a_scales = tokens.scales;
-  }
-  up.shape.swiglu = true, up.out = down.a;
-  up.swiglu = {down.a_scales,      runs.row_weights, layer.x.element,
-               layer.scale_format, layer.up_bias,    layer.activation};
-  launch_sort_slots(slots, runs, call.stream());
-  launch_quantize_to_slots(slots,
-                           {{1, slots.tokens, up.shape.k, 1, kBlockK},
-                            layer.x,
-                            up.a,
-                            up.a_scales,
-                            layer.scale_format,
-                            kDefaultEps},
-                           call.stream());
-  prefill::Preparation first = make_records(call, up, /*is_settled=*/true),
-                       second = make_records(call, down, /*is_settled=*/true);
-  first.tiles = second.tiles = list_row_tiles(call, up), second.claims = prefill::RowTiles::kSecondClaims;
-  prefill::launch_product(up, {.pairs = pairs}, first, call.stream());
-  prefill::launch_product(down, {.pairs = pairs}, second, call.stream());
+  runs.alignment = kRowMultiple;
+  if (layer.weight_on_input) runs.row_weights = temporary_array<float>(call, rows);
+  up.shape.swiglu = true;
+  down.shape.m = rows, down.out = call.temporary(rows, down.shape.n, layer.x.element);
+  const auto product = [&](const GemmParams& params, int rows_of_codes) {
+    const int64_t blocks = params.shape.k_blocks();
+    return prefill_moe::Product{params,
+                                {temporary_array<char>(call, rows_of_codes * blocks * kBlockK),
+                                 temporary_array<float>(call, rows * blocks), rows},
+                                temporary_array<char>(call, records_bytes(params.shape))};
+  };
+  const Agenda agenda{temporary_array<RowTile>(call, slots.experts + slot_count / plan.tile_rows),
+                      temporary_array<int>(call, Agenda::kCounters)};
+  prefill_moe::launch_experts({layer, product(up, plan.gathers ? slots.tokens : rows), product(down, rows),
+                               runs, agenda, temporary_array<int>(call, plan.gathers ? rows : 0)},
+                              plan, call.stream());
 }
 
 void run_experts(Call& call, const Layer& layer, const GemmParams& up, GemmParams& down,
@@ -190,8 +186,9 @@ void run_experts(Call& call, const Layer& layer, const GemmParams& up, GemmParam
                                       options.batch_invariant,
                                       sms,
                                       least(call.capacity().clusters[2], sms / 2)};
+  if (const auto many = prefill_moe::plan_experts(request))
+    return run_prefill_moe(call, layer, up, down, *many);
   down.out = call.temporary(slot_count, down.shape.n, layer.x.element);
-  if (prefill::suits(request)) return run_prefill_experts(call, layer, up, down, request.pairs);
   const mxfp4::ExpertsPlan plan = mxfp4::plan_experts(request);
   const auto tokens_for = [&](int rows, const GemmShape& shape) {
     return mxfp4::Tokens{

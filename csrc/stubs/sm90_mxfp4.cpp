@@ -4,6 +4,7 @@
 
 #include "sm90/mxfp4_gemm/decode/gemm.h"
 #include "sm90/mxfp4_gemm/prefill/gemm.h"
+#include "sm90/mxfp4_gemm/prefill_moe/moe.h"
 
 namespace fp8blk::sm90::mxfp4 {
 
@@ -33,6 +34,10 @@ void prefill::launch_list_row_tiles(const GemmParams&, const RowTiles&, cudaStre
 }
 
 void prefill::launch_product(const GemmParams&, const Plan&, const Preparation&, cudaStream_t) {
+  throw std::logic_error("this build has no sm90 kernels");
+}
+
+void prefill_moe::launch_experts(const Params&, const Plan&, cudaStream_t) {
   throw std::logic_error("this build has no sm90 kernels");
 }
 

@@ -149,7 +149,7 @@ def test_the_mxfp4_kernels_keep_their_sums_in_registers_and_await_wgmmas_togethe
         assert count(code, "QGMMA") >= batch * count(code, "WARPGROUP.DEPBAR") > 0, variant
 
 
-@pytest.mark.parametrize("kernel", ["6decode12mxfp4_decode", "7prefill13mxfp4_prefill"])
+@pytest.mark.parametrize("kernel", ["6decode12mxfp4_decode", "7prefill13mxfp4_prefill", "13mxfp4_experts"])
 def test_the_mxfp4_kernels_for_few_and_many_rows_do_so_too(kernel):
     for name, text in listings("90a", [name for name in kernel_names("90a") if kernel in name]).items():
         code = text.splitlines()

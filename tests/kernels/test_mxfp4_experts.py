@@ -8,9 +8,12 @@ import torch
 import fp8blk
 from support import oracle
 from support.guard_bands import guarded
-from support.mxfp4_weights import BLOCK, random_mxfp4
+from support.mxfp4_weights import BLOCK, mxfp4_values, random_mxfp4
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("native_sm90")]
+
+# For the kernel for many rows: narrow experts gather their tokens, and wide ones get copies.
+many_rows = pytest.mark.parametrize(("inner", "rows"), [(256, 112), (832, 450)])
 
 
 class Layer:
@@ -55,6 +58,13 @@ def test_many_experts_and_slots(tokens, experts):
     Layer(tokens, experts, 8, 512, 128).check()
 
 
+@many_rows
+def test_many_choices_and_strided_tokens(inner, rows):
+    layer = Layer(rows, 12, 11, 384, inner)
+    layer.x = layer.x.T.contiguous().T
+    layer.check()
+
+
 def test_wide_experts_get_their_tokens_sorted():
     layer = Layer(1200, 4, 2, 320, 1024)
     layer.ids[::7, 1] = -1
@@ -91,6 +101,62 @@ def test_exponents_far_apart(tokens):
     layer.w13 = random_mxfp4(4, 768, 1024, device="cuda", exponents=(100, 129))
     layer.w2 = random_mxfp4(4, 1024, 384, device="cuda", exponents=(100, 129))
     layer.check()
+
+
+def rewritten(weight):
+    return weight._replace(values=mxfp4_values(weight.codes, weight.scales))
+
+
+@many_rows
+@pytest.mark.parametrize("gap", [26, 27, 125])
+def test_small_exponents_count_beside_a_huge_one(inner, rows, gap):
+    """The first group of some weights is far larger than the others, and meets zeros."""
+    layer = Layer(2 * rows, 4, 2, 1056, inner)
+    layer.x[:, :32] = 0
+    layer.w13.codes[:, :32] = 0
+    for weight, exponent in ((layer.w13, 125), (layer.w2, 121)):
+        weight.scales.fill_(exponent)
+        weight.scales[1:, 70::150, 0] += gap
+        weight.scales[0, :, 0] += gap
+    layer.w13, layer.w2 = rewritten(layer.w13), rewritten(layer.w2)
+    layer.check()
+
+
+@many_rows
+@pytest.mark.parametrize("exponent", [0, 254])
+def test_groups_of_zeros_may_have_any_exponent(inner, rows, exponent):
+    layer = Layer(2 * rows, 4, 2, 1056, inner)
+    layer.x *= 1e5
+    for weight in (layer.w13, layer.w2):
+        weight.codes[:, ::3, -32:], weight.scales[:, ::3, -2:] = 0x88, exponent
+    layer.w13, layer.w2 = rewritten(layer.w13), rewritten(layer.w2)
+    layer.check()
+
+
+@many_rows
+def test_a_nan_exponent_reaches_only_its_own_results(inner, rows):
+    layer = Layer(2 * rows, 4, 2, 512, inner)
+    expected = layer.expected()
+    layer.w2.scales[2, 200, 1] = 255
+    out = layer.run()
+    reached = (layer.ids == 2).any(1, keepdim=True) & (torch.arange(512, device="cuda") == 200)
+    assert torch.equal(out.isnan(), reached)
+    assert_close(out.masked_fill(reached, 0), expected.masked_fill(reached, 0))
+
+
+@many_rows
+@pytest.mark.parametrize("hidden", [96, 1152])
+def test_experts_with_every_number_of_rows(inner, rows, hidden):
+    """Each multiple of 16 rows has a loop of its own, and a row's bits are the same in all."""
+    counts = torch.tensor([0, 1, *range(15, min(rows + 30, 290), 15), 128, 129, 272, 273])
+    counts = torch.cat([counts, (len(counts) + 1) * rows - counts.sum(0, keepdim=True)])
+    layer = Layer(int(counts.sum()), len(counts), 1, hidden, inner)
+    layer.ids = torch.repeat_interleave(counts)[torch.randperm(len(layer.x)), None].cuda()
+    layer.check()
+    whole = layer.run()
+    oracle.assert_same_bits(layer.run(slice(300, None)), whole[300:])
+    with fp8blk.config(num_sms=2):
+        oracle.assert_same_bits(layer.run(), whole)
 
 
 @pytest.mark.parametrize("tokens", [2, 200, 1000])

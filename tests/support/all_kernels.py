@@ -271,12 +271,19 @@ def _mxfp4_calls(device):
         a = random_operand(70, 330, device=device, block_size=BLOCK)
         return {"a": a.codes, "a_scales": a.scales} | weight("w", 77, 330)
 
-    def moe(tokens, dtype):
-        call = _experts(device, tokens, 1088, dtype)
-        return (
-            call | weight("w13", len(call["w13"]), 2 * 192, 1088) | weight("w2", len(call["w2"]), 1088, 192)
-        )
+    def grouped():
+        a = random_operand(1500, 1984, device=device, block_size=(1, 128))
+        offsets = torch.tensor([700, 1500], dtype=torch.int32, device=device)
+        return {"a": a.codes, "a_scales": a.scales, "offsets": offsets} | weight("w", 2, 256, 1984)
 
+    def moe(tokens, dtype, hidden=1088, inner=192):
+        call = _experts(device, tokens, hidden, dtype)
+        experts = len(call["w13"])
+        call |= weight("w13", experts, 2 * inner, hidden) | weight("w2", experts, hidden, inner)
+        call["w2_scales"][1, 0, -1] -= 20  # and those of the kernel for many rows
+        return call
+
+    yield KernelCall("MXFP4 groups of many rows", "grouped_gemm", grouped, {"num_sms": 2})
     yield KernelCall("MXFP4 in fine groups", "gemm", gemm)
     for index, (kernel, shape, settings) in enumerate(
         [
@@ -290,8 +297,11 @@ def _mxfp4_calls(device):
     ):
         arguments = functools.partial(linear, *shape, FLOATS[index % len(FLOATS)])
         yield KernelCall(f"MXFP4 linear, M {shape[0]}, {kernel} kernel", "linear", arguments, settings)
-    for tokens, dtype in zip((1, 60, 250, 450), (torch.bfloat16, torch.float16) * 2, strict=True):
+    for tokens, dtype in zip((1, 60, 200), (torch.bfloat16, torch.float16, torch.float16), strict=True):
         yield KernelCall(f"MXFP4 experts, {tokens} tokens", "moe", functools.partial(moe, tokens, dtype))
+    for tokens in (150, 450):
+        arguments = functools.partial(moe, tokens, torch.bfloat16, 1056, 640)
+        yield KernelCall(f"wide MXFP4 experts, {tokens} tokens", "moe", arguments)
 
 
 def calls(device, planned_for, cases=None):

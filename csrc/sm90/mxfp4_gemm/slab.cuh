@@ -19,12 +19,12 @@ template <int kWidth>
 using Sums = float[kWidth / 2];
 
 // partial (+)= 64 x 32 weights in registers times kWidth x 32 tokens, whose address is in units of 16 bytes.
-template <int kWidth>
+template <int kWidth, class WeightCode = cutlass::float_e4m3_t>
 __device__ __forceinline__ void wgmma_from_registers(Sums<kWidth>& partial, const uint32_t (&weights)[4],
                                                      uint32_t tokens, bool accumulate) {
   using Code = cutlass::float_e4m3_t;
   using Shape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::_32>;
-  using Mma = decltype(cute::SM90::GMMA::rs_op_selector<Code, Code, float, Shape>());
+  using Mma = decltype(cute::SM90::GMMA::rs_op_selector<WeightCode, Code, float, Shape>());
   constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{8 * kBlockK / 16} << 32;
   [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
     Mma::fma(weights[0], weights[1], weights[2], weights[3], kLayout | tokens, partial[kIndices]...,

@@ -26,11 +26,4 @@ Plan plan_product(const Request& request) {
   return best;
 }
 
-bool suits(const ExpertsRequest& request) {
-  // Of an expert. A short second product gains less from upconverting once.
-  const int least_rows = request.inner > 2 * kBlockK ? 150 : 200;
-  return request.gated && !request.batch_invariant && request.pairs > 0 &&
-         int64_t{request.tokens} * request.top_k >= int64_t{least_rows} * request.all_experts;
-}
-
 }  // namespace fp8blk::sm90::mxfp4::prefill

@@ -19,7 +19,4 @@ struct Plan {
 // Takes for ever if the kernel does not serve the request.
 Plan plan_product(const Request& request);
 
-// Whether both products of a layer are to take this kernel.
-bool suits(const ExpertsRequest& request);
-
 }  // namespace fp8blk::sm90::mxfp4::prefill

@@ -20,8 +20,8 @@ __device__ __forceinline__ void copy_strip(Strip& strip, Sums& sums, int row, in
   for (int i = 0; i < kStrip; ++i) strip[i] = sum_at(sums, row, half, i);
 }
 
-__device__ __forceinline__ int strip_column(const Arguments& args, const Item& item, int half) {
-  return own_column(args, item) + half * args.half_step + lane_index() % 4 * kStrip;
+__device__ __forceinline__ int strip_column(const Item& item, int half) {
+  return own_column(item) + half * kHalfRows + lane_index() % 4 * kStrip;
 }
 
 // Each lane loads two of a half's values.
@@ -30,7 +30,7 @@ __device__ __forceinline__ void add_bias(const Arguments& args, const Item& item
   float own[2][2];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int column = own_column(args, item) + i / 2 * args.half_step + 2 * lane_index() + i % 2;
+    const int column = own_column(item) + i / 2 * kHalfRows + 2 * lane_index() + i % 2;
     own[i / 2][i % 2] = load_float(bias.at(item.batch, 0, min(column, args.n - 1)), bias.element);
   }
 #pragma unroll
@@ -49,7 +49,7 @@ __device__ __forceinline__ void store_from_registers(const Arguments& args, cons
                                                      Sums& sums) {
 #pragma unroll
   for (int i = 0; i < 2 * kThreadRows; ++i) {
-    const int row = first_token(warp) + row_offset(i / 2), column = strip_column(args, item, i % 2);
+    const int row = first_token(warp) + row_offset(i / 2), column = strip_column(item, i % 2);
     if (row >= item.rows) continue;
     Strip strip;
     copy_strip(strip, sums, i / 2, i % 2);
@@ -90,7 +90,7 @@ __device__ __forceinline__ void store_staged_tiles(const Arguments& args) {
   auto& shared = T::shared();
   uint32_t phase = 0;
   for_each_item<T>([&](const Item& item) {
-    const int column = uniform(own_column(args, item)), batch = uniform(token_batch(args, item));
+    const int column = uniform(own_column(item)), batch = uniform(token_batch(args, item));
     const int first_row = uniform(item.row), rows = uniform(item.rows), boxed = rows - rows % kStoreRows;
     wait(shared.staged_full, phase), phase ^= 1;
 #pragma unroll 1

@@ -12,14 +12,14 @@ __device__ __forceinline__ Item find_item(const Arguments& args, int& dense_inde
     const Tile tile = args.scheduler.locate_dense(dense_index, 0);
     const Item item{tile.batch, tile.row, min(args.m - tile.row, args.tile_rows), tile.column};
     dense_index += gridDim.x / 2;
-    if (args.redo == nullptr || args.redo[1 + place_across(args, item) / 2]) return item;
+    if (args.redo == nullptr || args.redo[1 + item.column / (2 * kWeights)]) return item;
   }
   const int listed = __ldcg(args.listed);
   const int claim = uniform(lane_index() == 0 ? atomicAdd(args.claims, 1) : 0);
   const int index = args.by_items_across.divide(claim);
   if (index >= listed) return {};
   const int4 tile = __ldcg(reinterpret_cast<const int4*>(args.row_tiles + index));
-  return {tile.x, tile.y, tile.z, (claim - index * args.items_across) * 2 * args.rank_step};
+  return {tile.x, tile.y, tile.z, (claim - index * args.items_across) * 2 * kWeights};
 }
 
 // The first CTA of the pair finds an item once the last one's loads are out.
@@ -43,8 +43,8 @@ __device__ __forceinline__ void schedule_and_load_codes(const Arguments& args) {
   hand_out();
   Cursor stage;
   for_each_item<T>([&](const Item& item) {
-    const int column = uniform(own_column(args, item)), batch = uniform(item.batch);
-    const int64_t tile = int64_t{batch} * args.tiles_across + uniform(place_across(args, item)) + pair_rank();
+    const int column = uniform(own_column(item)), batch = uniform(item.batch);
+    const int64_t tile = int64_t{batch} * args.tiles_across + column / kWeights;
     const ExponentRecord* records = args.records + tile * args.blocks;
 #pragma unroll 1
     for (int block = 0; block < args.blocks; ++block, stage.advance(T::kCodeStages)) {
@@ -55,7 +55,7 @@ __device__ __forceinline__ void schedule_and_load_codes(const Arguments& args) {
         for (int half = 0; half < 2; ++half) {
           load_box(args.weight_map, full, kKeepInL2,
                    shared.codes[stage.index] + half * kHalfRows * kWeightBlockBytes,
-                   block * kWeightBlockBytes, column + half * args.half_step, batch);
+                   block * kWeightBlockBytes, column + half * kHalfRows, batch);
         }
         cute::SM90_BULK_COPY_G2S::copy(records + block, reinterpret_cast<uint64_t*>(&full),
                                        &shared.records[stage.index], sizeof(ExponentRecord));

@@ -19,10 +19,8 @@ void launch_product(const GemmParams& params, const Plan& plan, const Preparatio
   const RowTiles& tiles = preparation.tiles;
   args.records = preparation.records, args.redo = preparation.redo, args.tiles_across = tiles_across(shape),
   args.token_scales = params.a_scales, args.out = params.out;
-  args.bias = params.bias, args.swiglu = params.swiglu, args.is_swiglu = shape.swiglu;
-  args.swiglu.bias.batch_stride = params.swiglu.bias.row_stride;
+  args.bias = params.bias;
   args.n = shape.n, args.m = shape.m, args.blocks = shape.k_blocks();
-  args.half_step = half_step(shape), args.rank_step = tile_step(shape);
   args.has_token_batches = shape.routing != Routing::kGrouped;
   if (shape.routing == Routing::kDense) {
     args.tile_rows = plan.tile_rows;
@@ -30,7 +28,7 @@ void launch_product(const GemmParams& params, const Plan& plan, const Preparatio
     args.dense_items = args.scheduler.count_units(0, shape.batches);
   } else {
     args.row_tiles = tiles.list, args.listed = tiles.counters + RowTiles::kListed;
-    args.claims = tiles.counters + preparation.claims;
+    args.claims = tiles.counters + RowTiles::kClaims;
     args.items_across = args.tiles_across / 2, args.by_items_across = Divisor(args.items_across);
   }
   const int token_batches = args.has_token_batches ? shape.batches : 1;
@@ -40,8 +38,7 @@ void launch_product(const GemmParams& params, const Plan& plan, const Preparatio
   encode_tensor_map(args.token_map, params.a,
                     {CU_TENSOR_MAP_DATA_TYPE_UINT8, shape.k, shape.m, token_batches, kBlockK, kSlabRows,
                      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
-  if (shape.swiglu || bytes_of(params.out.element) != 2 || !params.out.has_aligned_rows(2) ||
-      shape.n % 8 != 0)
+  if (bytes_of(params.out.element) != 2 || !params.out.has_aligned_rows(2) || shape.n % 8 != 0)
     return launch_as<Traits<false>>(args, plan, stream);
   encode_tensor_map(args.out_map, params.out,
                     {CU_TENSOR_MAP_DATA_TYPE_UINT16, shape.n, shape.m, token_batches, kHalfRows, kStoreRows,

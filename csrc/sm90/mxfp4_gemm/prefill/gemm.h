@@ -14,7 +14,7 @@ struct alignas(16) RowTile {
 
 // The row tiles of products whose rows are counted on the GPU.
 struct RowTiles {
-  enum Counter { kListed, kFirstClaims, kSecondClaims, kCounters };
+  enum Counter { kListed, kClaims, kCounters };
 
   RowTile* list = nullptr;
   int* counters = nullptr;
@@ -41,9 +41,6 @@ FP8BLK_HOST_DEVICE int first_weight_of(int quad) {
   return quad / 16 * kHalfRows + quad % 8 / 2 * 16 + quad / 8 % 2 * 8 + quad % 2;
 }
 
-// A tile's weights are two halves: neighbours, or gate and up. These steps are in weights.
-inline int half_step(const GemmShape& shape) { return shape.swiglu ? shape.n / 2 : kHalfRows; }
-inline int tile_step(const GemmShape& shape) { return shape.swiglu ? kHalfRows : kWeights; }
 inline int tiles_across(const GemmShape& shape) { return 2 * ceil_div(shape.n, 2 * kWeights); }
 inline int64_t count_records(const GemmShape& shape) {
   return int64_t{shape.batches} * tiles_across(shape) * shape.k_blocks();
@@ -52,8 +49,7 @@ inline int64_t count_records(const GemmShape& shape) {
 // What the launches before a product make.
 struct Preparation {
   ExponentRecord* records;
-  RowTiles tiles{};  // unless the routing is dense; each product that uses them has its own counter of claims
-  RowTiles::Counter claims = RowTiles::kFirstClaims;
+  RowTiles tiles{};     // unless the routing is dense
   int* redo = nullptr;  // optional: whether any weights are to be multiplied, and whether each item's are
 };
 
@@ -75,7 +71,7 @@ inline bool takes_scales(const View& scales, int rows) {
          (reinterpret_cast<uintptr_t>(scales.data) | scales.batch_stride | scales.column_stride) % 16 == 0;
 }
 
-// `params.a` holds codes. A SwiGLU product's `out` has rows of whole K blocks.
+// `params.a` holds codes.
 void launch_product(const GemmParams& params, const Plan& plan, const Preparation& preparation,
                     cudaStream_t stream);
 

@@ -7,7 +7,7 @@
 //   token             loads the tokens and their scales                     feed.cuh
 //   upconverting (4)  make the passes                                       make_passes.cuh
 //   math (8)          multiply and promote                                  mainloop.cuh
-//                     store or stage, or activate and quantize              epilogue.cuh, activate.cuh
+//                     store or stage                                        epilogue.cuh
 //   storing           stores a staged tile                                  epilogue.cuh
 //
 //   buffer        is ready at                                    is free at
@@ -17,12 +17,11 @@
 //   pass          pass_full: the upconverting warps, which have  pass_free: the math warps
 //                 seen tokens_full
 //   staged tile   staged_full: the math warps                    staged_free: the storing warp
-//   amaxes        amaxes_full: the other CTA's same math warp    (see activate.cuh)
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "sm90/mxfp4_gemm/prefill/activate.cuh"
+#include "sm90/mxfp4_gemm/prefill/epilogue.cuh"
 #include "sm90/mxfp4_gemm/prefill/feed.cuh"
 #include "sm90/mxfp4_gemm/prefill/make_passes.cuh"
 
@@ -39,8 +38,7 @@ __device__ __forceinline__ void set_up_barriers(const Arguments& args, int warp)
   if (warp == 2) init_all(shared.codes_full, 1), init_all(shared.codes_free, kUpconvertingWarps);
   if (warp == 3) init_all(shared.pass_full, kUpconvertingWarps), init_all(shared.pass_free, kMathWarps);
   if (warp == 4) shared.staged_full.init(kMathWarps), shared.staged_free.init(1);
-  if (warp == 5 || warp == 6) init_all(shared.amaxes_full[warp % 2], 1);
-  if (warp == 7) prefetch_descriptor(&args.weight_map), prefetch_descriptor(&args.token_map);
+  if (warp == 5) prefetch_descriptor(&args.weight_map), prefetch_descriptor(&args.token_map);
   cutlass::arch::fence_barrier_init();
 }
 
@@ -59,8 +57,6 @@ __device__ __forceinline__ void compute_items(const Arguments& args, int warp) {
                                               : stage_tile<T, Element::kFloat16>(warp, item.rows, sums));
       cutlass::arch::fence_view_async_shared();
       warp_arrive(T::shared().staged_full);
-    } else if (args.is_swiglu) {
-      store_activations<T>(args, item, warp, sums, finished);
     } else {
       store_from_registers(args, item, warp, sums);
     }

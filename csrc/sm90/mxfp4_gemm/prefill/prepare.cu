@@ -13,7 +13,7 @@ struct RecordArguments {
   Exponents exponents;
   ExponentRecord* records;
   int* redo;
-  int blocks, chunks, tiles, half_step, tile_step;
+  int blocks, chunks, tiles;
   Divisor by_chunks, by_tiles;
   bool is_settled;
 };
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kRecordThreads) make_records(const __grid_cons
   const int tile = index - batch * args.tiles, own = threadIdx.x % kRecordBlocks,
             quad = threadIdx.x / kRecordBlocks;
   const int block = (blockIdx.x - index * args.chunks) * kRecordBlocks + own, weight = first_weight_of(quad);
-  const int first = tile * args.tile_step + weight / kHalfRows * args.half_step + weight % kHalfRows;
+  const int first = tile * kWeights + weight;
   const ExponentColumn<Piece> column(args.exponents, block);
   uint32_t words[4];
   ExponentRange range;
@@ -98,8 +98,8 @@ void launch_make_records(const GemmParams& params, const Preparation& preparatio
   const GemmShape& shape = params.shape;
   const int chunks = ceil_div(shape.k_blocks(), kRecordBlocks), tiles = tiles_across(shape);
   const RecordArguments args{
-      Exponents(params), preparation.records, preparation.redo, shape.k_blocks(), chunks,    tiles,
-      half_step(shape),  tile_step(shape),    Divisor(chunks),  Divisor(tiles),   is_settled};
+      Exponents(params), preparation.records, preparation.redo, shape.k_blocks(), chunks, tiles,
+      Divisor(chunks),   Divisor(tiles),      is_settled};
   const int bytes = args.exponents.piece_bytes;
   launch(bytes == 4   ? make_records<uint32_t>
          : bytes == 2 ? make_records<uint16_t>

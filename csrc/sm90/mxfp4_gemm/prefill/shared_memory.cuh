@@ -22,8 +22,7 @@ struct Arguments {
   const int* redo;
   View token_scales, bias, out;
   int n, m, blocks, tiles_across;
-  int half_step, rank_step;  // in weights
-  bool has_token_batches, is_swiglu;
+  bool has_token_batches;
 
   TileScheduler scheduler;  // if the routing is dense
   int dense_items, tile_rows;
@@ -32,8 +31,6 @@ struct Arguments {
   int* claims;
   int items_across;
   Divisor by_items_across;
-
-  SwigluParams swiglu;
 };
 
 // The tiles of a pair of CTAs, which have the same tokens.
@@ -58,7 +55,6 @@ struct Traits {
     char staged[2][kStaged ? kTokens : 1][2 * kHalfRows];
     float token_scales[kTokenStages][kTokens + kScaleRun];
     float4 factors[kPassSlots][8 * kMathWarps];  // of the four rows of each quad of math threads
-    float partner_amaxes[2][kStaged ? 1 : 32 * kMathWarps];
     ExponentRecord records[kCodeStages];
     Item items[kItemSlots];
     alignas(16) int largest_in_warp[kUpconvertingWarps];
@@ -67,7 +63,7 @@ struct Traits {
     Barrier tokens_full[kTokenStages], tokens_free[kTokenStages];
     Barrier codes_full[kCodeStages], codes_free[kCodeStages];
     Barrier pass_full[kPassSlots], pass_free[kPassSlots];
-    Barrier staged_full, staged_free, amaxes_full[2][kMathWarps];
+    Barrier staged_full, staged_free;
   };
   static_assert(sizeof(Shared) <= kWholeSmBytes);
 
@@ -77,17 +73,10 @@ struct Traits {
 __device__ __forceinline__ int pair_rank() { return blockIdx.x % 2; }
 
 // This CTA's first weight.
-__device__ __forceinline__ int own_column(const Arguments& args, const Item& item) {
-  return item.column + pair_rank() * args.rank_step;
-}
+__device__ __forceinline__ int own_column(const Item& item) { return item.column + pair_rank() * kWeights; }
 
 __device__ __forceinline__ int token_batch(const Arguments& args, const Item& item) {
   return args.has_token_batches ? item.batch : 0;
-}
-
-// Of the pair's first tile.
-__device__ __forceinline__ int place_across(const Arguments& args, const Item& item) {
-  return args.is_swiglu ? item.column / kHalfRows : item.column / kWeights;
 }
 
 // Calls `f(item)` for each item that the pair's first scheduling warp hands out. A whole warp calls.

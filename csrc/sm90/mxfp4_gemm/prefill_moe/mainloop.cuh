@@ -178,10 +178,11 @@ class Mainloop {
     for (int i = kWidth / 2; i < kTokens / 2; ++i) sums[i] = 0;  // left unset, they would count as live
   }
 
-  template <int kWidth, int kFirst, int kRuns>
+  // As a local constant, kRunWidth crashes nvcc 12.4.
+  template <int kWidth, int kFirst, int kRuns,
+            int kRunWidth = round_up(ceil_div(kWidth - kFirst, kRuns), kRowMultiple)>
   __device__ __forceinline__ void multiply_runs(TileSums& sums, const Operands& operands, Stage& stage,
                                                 int held) {
-    constexpr int kRunWidth = round_up(ceil_div(kWidth - kFirst, kRuns), kRowMultiple);
     constexpr bool kIsLast = kRuns == 1;
     // As many of the scales as registers allow are loaded while the wgmmas run.
     constexpr int kOtherRegisters = kIsLast ? 44 : 36;  // operands, addresses, and the next groups

@@ -139,7 +139,7 @@ def test_a_bad_call_is_named(device, changes, words):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tokens", "sizes"),
-    [(1, QWEN3_8B), (16, QWEN3_8B), (7, (1280, 8448, 1792, 896)), (3, (32768, 256, 49152, 128))],
+    [(1, QWEN3_8B), (16, QWEN3_8B), (7, (1280, 8448, 1792, 896)), (3, (32768, 256, 57344, 128))],
 )
 @pytest.mark.parametrize("num_sms", [None, 37])
 def test_a_large_layer_gives_the_same_bits_each_time(tokens, sizes, num_sms):

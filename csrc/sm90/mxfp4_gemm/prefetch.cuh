@@ -12,7 +12,7 @@ class Prefetch {
   static constexpr int kLineBytes = 128;
   static constexpr int64_t kMostExponentBytes = 2 << 20;
   // On an H100, a burst that comes sooner or from more SMs holds up the start of the product.
-  static constexpr unsigned kPauseCycles = 600, kMostCtas = 32;
+  static constexpr unsigned kPauseCycles = 1000, kMostCtas = 16;
 
  public:
   // Without pieces there is nothing to do.

@@ -129,13 +129,13 @@ void run_product(Call& call, const GemmParams& params, const Expectation& expect
   const GemmShape& shape = params.shape;
   const mxfp4::Request request{
       shape, expected.batches, expected.rows, options.batch_invariant, call.sms(options), call.capacity()};
-  const mxfp4::Plan plan = mxfp4::plan_product(request);
   const decode::Plan few = decode::plan_product(request);
   const prefill::Plan many = prefill::plan_product(request);
   if (few.microseconds < many.microseconds) {  // where it serves, it is always ahead of the general kernel
     const int tile_scales = decode::kVariants[few.variant].scales();
     return decode::launch_product(params, reordered_tokens(call, params, tile_scales), few, call.stream());
   }
+  const mxfp4::Plan plan = mxfp4::plan_product(request);
   if (many.microseconds < plan.microseconds) return run_prefill_product(call, params, many, options);
   const int64_t sums = plan.exchanged_sums();
   mxfp4::launch_product(params, reordered_tokens(call, params), {temporary_array<float>(call, sums), sums},

@@ -98,7 +98,7 @@ class Mainloop {
   }
 
   __device__ __forceinline__ uint32_t tokens_of(int step) const {
-    const uint32_t first = (cute::cast_smem_ptr_to_uint(T::shared().stages[0].tokens) & 0x3FFFF) / 16;
+    const uint32_t first = wgmma_address(T::shared().stages[0].tokens);
     return first + stage_.index * uint32_t{sizeof(typename T::Stage) / 16} + 2 * step;
   }
 

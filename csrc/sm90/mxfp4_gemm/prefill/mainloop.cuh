@@ -33,7 +33,7 @@ class Mainloop {
  private:
   // As wgmma takes an address.
   static __device__ __forceinline__ uint32_t operand_at(uint32_t offset) {
-    return ((cute::cast_smem_ptr_to_uint(shared_bytes) & 0x3FFFF) + offset) / 16;
+    return wgmma_address(shared_bytes, offset);
   }
 
   __device__ __forceinline__ void start(float (&partial)[kWeights / 2], int slab) const {

@@ -2,6 +2,7 @@
 // With many tokens those lanes take several heads of a token, which keeps enough loads in flight for DRAM.
 #include "attention/rotate_and_cache.h"
 #include "common/elements.cuh"
+#include "common/global_memory.cuh"
 #include "common/launch.cuh"
 
 namespace fp8blk {
@@ -29,10 +30,6 @@ __device__ __forceinline__ T load(const char* address) {
   return *reinterpret_cast<const T*>(address);
 }
 
-__device__ __forceinline__ void prefetch(const char* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // Scales the head to unit RMS, and by its weight.
 template <Element kElement>
 __device__ __forceinline__ void normalize(const RotateAndCacheParams& p, uint4 weight, float (&x)[kValues]) {
@@ -56,7 +53,7 @@ class Rotation {
       : p_(p), lane_(lane), half_lanes_(p.rotary_size / (2 * kValues)) {}
 
   __device__ __forceinline__ void prefetch_angles(int64_t position) const {
-    if (is_rotated()) prefetch(cosines(position)), prefetch(cosines(position) + p_.rotary_size);
+    if (is_rotated()) prefetch_to_l2(cosines(position)), prefetch_to_l2(cosines(position) + p_.rotary_size);
   }
 
   __device__ __forceinline__ void load_angles(int64_t position) {
@@ -120,8 +117,8 @@ __global__ void __launch_bounds__(kThreads)
   const bool is_cached = is_live && !is_query && token < p.cached_tokens;
   Rotation<kElement> rotation(p, lane);
   if (kHeads == 1 && first == 0) {
-    if (weight) prefetch(weight + lane * kBytes);
-    if (is_cached) prefetch(p.slots.at(0, 0, token));
+    if (weight) prefetch_to_l2(weight + lane * kBytes);
+    if (is_cached) prefetch_to_l2(p.slots.at(0, 0, token));
     int64_t position;  // which may not be final yet, and is only a hint
     asm volatile("ld.relaxed.gpu.global.s64 %0, [%1];" : "=l"(position) : "l"(p.positions.at(0, 0, token)));
     rotation.prefetch_angles(position);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/elements.cuh"
+#include "common/global_memory.cuh"
 #include "common/launch.cuh"
 #include "moe/route.h"
 
@@ -38,7 +39,7 @@ struct RouterTile {
     if (top == 0) {
       for (int row = left + warp; row < min(left + kExperts, params.experts); row += kRouterWarps) {
         for (int byte = 128 * lane; byte < row_bytes; byte += 128 * 32)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(params.weight.row(0, row) + byte));
+          prefetch_to_l2(params.weight.row(0, row) + byte);
       }
     }
     wait_for_previous_kernel();

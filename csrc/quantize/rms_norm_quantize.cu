@@ -1,5 +1,6 @@
 // Residual add, RMSNorm and usually quantization, a CTA for each row. A thread keeps its first strip in
 // registers; on rows too long for that, it reads its other strips back from the sum that it wrote.
+#include "common/global_memory.cuh"
 #include "common/spread.cuh"
 #include "common/warp_sum.cuh"
 #include "quantize/strip_grid.cuh"
@@ -129,10 +130,9 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   const auto strip_of = [&](const View& view) { return view.row(0, blockIdx.x) + 2 * column; };
   const StripTarget target(params, {0, blockIdx.x, column, threadIdx.x < strips});
   const char* own_weights = norm.weight.data + 2 * column;
-  if (blockIdx.x == 0 && column < columns) asm volatile("prefetch.global.L2 [%0];" ::"l"(own_weights));
+  if (blockIdx.x == 0 && column < columns) prefetch_to_l2(own_weights);
   // A layer's weights have passed through L2 since the residual was written.
-  if (kFewRows && column < columns && norm.residual.data != nullptr)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(strip_of(norm.residual)));
+  if (kFewRows && column < columns && norm.residual.data != nullptr) prefetch_to_l2(strip_of(norm.residual));
   begin_norm(norm);
 
   RawStrip<kElement> sum, weight;

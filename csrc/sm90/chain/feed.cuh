@@ -2,6 +2,7 @@
 // next step are being made.
 #pragma once
 
+#include "common/global_memory.cuh"
 #include "common/launch.cuh"
 #include "sm90/chain/shared_memory.cuh"
 #include "sm90/common/tma.cuh"
@@ -81,13 +82,9 @@ __device__ __forceinline__ void load_tokens(const Arguments& args) {
     const Run run = step.run_of(blockIdx.x);
     const TokenUnit *first = args.at<TokenUnit>(step.input), *end = first + step.depth,
                     *from = first + run.begin - step.by_depth.divide(run.begin) * step.depth;
-    for (uint32_t ready = 0; index > 0 && run.begin < run.end && ready != step.depth * kUnitBlocks;) {
-      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
-                   : "=r"(ready)
-                   : "l"(args.at<char>(step.ready))
-                   : "memory");
-    }
-    asm volatile("fence.proxy.async.global;" ::: "memory");
+    for (uint32_t ready = 0; index > 0 && run.begin < run.end && ready != step.depth * kUnitBlocks;)
+      ready = load_acquire(args.at<uint32_t>(step.ready));
+    fence_for_tma_loads();
 #pragma unroll 1
     for (int left = run.end - run.begin; left > 0; --left, stage.advance(kStages)) {
       Barrier& full = shared.tokens_full[stage.index];

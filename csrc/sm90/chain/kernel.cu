@@ -18,8 +18,8 @@
 // cooperative.
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "common/driver.h"
-#include "common/tensor_map_fix.h"
+#include "common/global_memory.cuh"
+#include "common/tensor_map.h"
 #include "sm90/chain/feed.cuh"
 #include "sm90/chain/finish.cuh"
 #include "sm90/chain/launch.h"
@@ -66,7 +66,7 @@ __device__ __forceinline__ void prefetch_norm_weights(const Params& params) {
   if (product.norm_weight.data == nullptr) return;
 #pragma unroll 1
   for (int byte = threadIdx.x * 32; byte < 2 * product.k; byte += kFinishThreads * 32)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(product.norm_weight.data + byte));
+    prefetch_to_l2(product.norm_weight.data + byte);
 }
 
 // For the finishing warps. Whether the segment's sums were the last that its group lacked.
@@ -165,17 +165,13 @@ void launch_for(const Arguments& args, const TensorMaps& maps, cudaStream_t stre
 
 // Its dimensions are those of a Box.
 void encode_weight_map(CUtensorMap& map, const Product& product) {
-  const cuuint64_t n = product.n, k = product.k, row_stride = product.w.row_stride;
-  const cuuint64_t sizes[] = {kBlockK, kSwizzleRows, k / kBlockK, n / kSwizzleRows};
-  const cuuint64_t strides[] = {row_stride, kBlockK, kSwizzleRows * row_stride};
-  const cuuint32_t box[] = {kBlockK, kSwizzleRows, kUnitBlocks, kSlabRows / kSwizzleRows},
-                   steps[] = {1, 1, 1, 1};
-  const CUresult status = FP8BLK_DRIVER(cuTensorMapEncodeTiled)(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, product.w.data, sizes, strides, box, steps,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  check_driver(status, "making a TMA descriptor");
-  fix_small_tensor_map(map, (n - 1) * row_stride + k);
+  const int64_t row_stride = product.w.row_stride;
+  encode_tensor_map(map, product.w.data, CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                    {{kBlockK, 1, kBlockK},
+                     {kSwizzleRows, row_stride, kSwizzleRows},
+                     {product.k / kBlockK, kBlockK, kUnitBlocks},
+                     {product.n / kSwizzleRows, kSwizzleRows * row_stride, kSlabRows / kSwizzleRows}},
+                    CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/elements.cuh"
+#include "common/global_memory.cuh"
 #include "sm90/fp8_gemm/first_loads.cuh"
 
 namespace fp8blk::sm90::fp8 {
@@ -215,11 +216,8 @@ __device__ __forceinline__ void wait_for_tokens(const Arguments& args, const Til
   const uint32_t* flag = args.params.token_flags +
                          args.stream.flag_of({int(unsigned(tile.row) / kPieceRows) + lane_index() % kDown,
                                               first_block + lane_index() / kDown % T::kChunkBlocks});
-  for (uint32_t ready;; __nanosleep(100)) {
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(ready) : "l"(flag) : "memory");
-    if (__all_sync(~0u, ready)) break;
-  }
-  asm volatile("fence.proxy.async.global;" ::: "memory");
+  while (!__all_sync(~0u, load_acquire(flag))) __nanosleep(100);
+  fence_for_tma_loads();
 }
 
 // The warps take chunks in turn. Chunks are freed in order, so neither can mistake a phase.

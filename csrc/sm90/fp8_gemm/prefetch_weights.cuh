@@ -6,6 +6,7 @@
 // wait behind them.
 #pragma once
 
+#include "common/global_memory.cuh"
 #include "sm90/fp8_gemm/shared_memory.cuh"
 
 namespace fp8blk::sm90::fp8 {
@@ -85,8 +86,7 @@ class WeightPrefetch {
     const int lane = lane_index(), last_row = min(T::kWeights, params.shape.n - tile.column) - 1;
     const int group = args_.groups.of_part((begin_ / kBlockK + lane * blocks_ / 32) * T::kParts);
     const int row = args_.block_n.divide(tile.column + lane % 2 * last_row);
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(params.w_scales.row(tile.batch, row) +
-                                                  params.w_scales.scale_offset(group)));
+    prefetch_to_l2(params.w_scales.row(tile.batch, row) + params.w_scales.scale_offset(group));
   }
 
   const Arguments& args_;

@@ -2,16 +2,10 @@
 #pragma once
 
 #include "common/elements.cuh"
+#include "common/global_memory.cuh"
 #include "sm90/fused_moe/routing.cuh"
 
 namespace fp8blk::sm90::fused_moe {
-
-__device__ __forceinline__ void wait_for_count(const int& counter, int count) {
-  for (int seen;; __nanosleep(40)) {
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(&counter) : "memory");
-    if (seen >= count) return;
-  }
-}
 
 // The answer is in lane 0.
 __device__ __forceinline__ int claim_item(const Arguments& args) {
@@ -150,7 +144,7 @@ __device__ __forceinline__ void prefetch_weight_scales(const Arguments& args) {
   for_each_item([&](const Item& item) {
 #pragma unroll 1
     for (int warp = 0; warp < kMathWarps; ++warp)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(scales_of_lane(args.phases[item.phase], item, warp)));
+      prefetch_to_l2(scales_of_lane(args.phases[item.phase], item, warp));
   });
 }
 

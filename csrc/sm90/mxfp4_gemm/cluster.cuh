@@ -12,6 +12,8 @@ __device__ __forceinline__ void init_all(const Barrier (&barriers)[kCount], int 
   for (const Barrier& barrier : barriers) barrier.init(arrivals);
 }
 
+__device__ __forceinline__ int pair_rank() { return blockIdx.x % 2; }
+
 // The address of the CTA `rank`'s copy of what is at `own`.
 __device__ __forceinline__ uint32_t address_in(int rank, const void* own) {
   return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), rank);

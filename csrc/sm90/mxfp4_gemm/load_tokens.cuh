@@ -2,16 +2,14 @@
 // which reach no stored result.
 #pragma once
 
+#include "common/global_memory.cuh"
 #include "sm90/mxfp4_gemm/shared_memory.cuh"
 
 namespace fp8blk::sm90::mxfp4 {
 
 __device__ __forceinline__ void wait_for_activations(const int* activated, int count) {
-  for (int seen;; __nanosleep(40)) {
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(activated) : "memory");
-    if (seen >= count) break;
-  }
-  asm volatile("fence.proxy.async.global;" ::: "memory");  // TMA reads them
+  wait_for_count(*activated, count);
+  fence_for_tma_loads();
 }
 
 // Copies rows from where they lie, into the swizzle that TMA would give them. Eight lanes take a row.

@@ -2,6 +2,7 @@
 // memory busy for the two microseconds until its own loads begin.
 #pragma once
 
+#include "common/global_memory.cuh"
 #include "common/launch.cuh"
 #include "sm90/mxfp4_gemm/prepare.h"
 
@@ -49,7 +50,7 @@ class Prefetch {
         const int piece = line - exponent_lines_ - row * pieces_.count;
         address = weights_ + row * row_stride_ + pieces_.first_block(piece) * kWeightBlockBytes;
       }
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+      prefetch_to_l2(address);
     }
   }
 

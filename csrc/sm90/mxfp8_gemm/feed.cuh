@@ -1,6 +1,7 @@
 // The warps that feed the math warps: with codes and tokens, with scales, and by quantizing tokens.
 #pragma once
 
+#include "common/global_memory.cuh"
 #include "sm90/mxfp8_gemm/shared_memory.cuh"
 #include "sm90/mxfp8_gemm/stream.cuh"
 #include "sm90/mxfp8_gemm/upconvert.cuh"
@@ -92,7 +93,7 @@ __device__ __forceinline__ void load_scales(const Arguments& args, const Role& r
     };
     if (unit < args.plan.clusters) {
       for_each_word(role.first_block + (role.end_block - 1 - role.first_block) * (lane % 4) / 3,
-                    [](int, const char* word) { asm volatile("prefetch.global.L2 [%0];" ::"l"(word)); });
+                    [](int, const char* word) { prefetch_to_l2(word); });
       wait_for_previous_kernel();
     }
 #pragma unroll 1

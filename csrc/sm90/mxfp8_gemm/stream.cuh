@@ -4,6 +4,7 @@
 // kernel cannot deadlock when only some of its CTAs find room.
 #pragma once
 
+#include "common/global_memory.cuh"
 #include "sm90/mxfp8_gemm/shared_memory.cuh"
 #include "sm90/mxfp8_gemm/upconvert.cuh"
 
@@ -74,14 +75,8 @@ class StreamReader {
     // Tiles come in the order of rasterization groups, so a section before the last one seen is of the same
     // rasterization group.
     if (section < max(seen_, kHeadSections)) return;
-    for (uint32_t made;; __nanosleep(100)) {
-      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
-                   : "=r"(made)
-                   : "l"(args.upconverted.made(section))
-                   : "memory");
-      if (made == pieces_) break;
-    }
-    asm volatile("fence.proxy.async.global;" ::: "memory");
+    while (load_acquire(args.upconverted.made(section)) != pieces_) __nanosleep(100);
+    fence_for_tma_loads();
     seen_ = section + 1;
   }
 

@@ -70,8 +70,6 @@ struct Traits {
   static __device__ __forceinline__ Shared& shared() { return *reinterpret_cast<Shared*>(shared_bytes); }
 };
 
-__device__ __forceinline__ int pair_rank() { return blockIdx.x % 2; }
-
 // This CTA's first weight.
 __device__ __forceinline__ int own_column(const Item& item) { return item.column + pair_rank() * kWeights; }
 

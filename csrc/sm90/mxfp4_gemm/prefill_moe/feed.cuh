@@ -1,6 +1,7 @@
 // The loading warp. Each CTA loads its own weights, and half of the tokens for both.
 #pragma once
 
+#include "common/global_memory.cuh"
 #include "sm90/mxfp4_gemm/prefill_moe/shared_memory.cuh"
 
 namespace fp8blk::sm90::mxfp4::prefill_moe {
@@ -33,7 +34,7 @@ __device__ __forceinline__ void load_tile(const Arguments& args, const Item& ite
   const char* tokens = phase.tokens.codes + int64_t{row} * kBlockK + pair_rank() * half_bytes;
   const float* scales = phase.tokens.scales + row;
   if (gathers) meet_feeding_warps();
-  if (!is_up) asm volatile("fence.proxy.async.global;" ::: "memory");  // plain stores wrote the tokens
+  if (!is_up) fence_for_tma_loads();  // plain stores wrote the tokens
   cursor.wait_free(shared().stage_free);
   if (cute::elect_one_sync()) {
     const Barrier& full = shared().stage_full[cursor.index];

@@ -1,6 +1,4 @@
-#include "common/driver.h"
 #include "common/tensor_map.h"
-#include "common/tensor_map_fix.h"
 #include "sm90/mxfp4_gemm/prefill_moe/kernel.cuh"
 
 namespace fp8blk::sm90::mxfp4::prefill_moe {
@@ -11,21 +9,15 @@ namespace {
 void map_weights(CUtensorMap& map, const GemmParams& params) {
   const GemmShape& shape = params.shape;
   const bool gated = shape.swiglu;
-  const cuuint64_t n = shape.n, rows = gated ? kGroup : n, halves = gated ? 2 : 1;
-  const cuuint64_t row_stride = params.w.row_stride;
-  const cuuint64_t batch_stride = shape.batches > 1 ? params.w.batch_stride : n * row_stride;
-  const cuuint64_t sizes[] = {cuuint64_t(shape.k / 2), rows, n / halves / rows, halves,
-                              cuuint64_t(shape.batches)};
-  const cuuint64_t strides[] = {row_stride, rows * row_stride, n / halves * row_stride, batch_stride};
-  const cuuint32_t gated_box[] = {kWeightBlockBytes, Tiling::kGatedRun, kBlockK / kGroup, 2, 1};
-  const cuuint32_t plain_box[] = {kWeightBlockBytes, kWeights, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
-  check_driver(
-      FP8BLK_DRIVER(cuTensorMapEncodeTiled)(
-          &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 5, params.w.data, sizes, strides,
-          gated ? gated_box : plain_box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
-          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "making a TMA descriptor");
-  fix_small_tensor_map(map, (shape.batches - 1) * batch_stride + (n - 1) * row_stride + sizes[0]);
+  const int halves = gated ? 2 : 1, half_rows = shape.n / halves, rows = gated ? kGroup : shape.n;
+  const int64_t row_stride = params.w.row_stride;
+  encode_tensor_map(map, params.w.data, CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                    {{shape.k / 2, 1, kWeightBlockBytes},
+                     {rows, row_stride, gated ? Tiling::kGatedRun : kWeights},
+                     {half_rows / rows, rows * row_stride, gated ? kBlockK / kGroup : 1},
+                     {halves, half_rows * row_stride, halves},
+                     {shape.batches, shape.batches > 1 ? params.w.batch_stride : shape.n * row_stride, 1}},
+                    CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 Phase phase_of(const Product& product) {

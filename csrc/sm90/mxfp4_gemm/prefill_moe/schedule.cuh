@@ -2,15 +2,10 @@
 // and then all of the second's.
 #pragma once
 
+#include "common/global_memory.cuh"
 #include "sm90/mxfp4_gemm/prefill_moe/shared_memory.cuh"
 
 namespace fp8blk::sm90::mxfp4::prefill_moe {
-
-__device__ __forceinline__ int load_acquired(const int* from) {
-  int value;
-  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
-  return uniform(value);
-}
 
 // Waits only for items that were claimed earlier, by pairs that are running.
 __device__ __forceinline__ Item find_item(const Arguments& args) {
@@ -24,7 +19,7 @@ __device__ __forceinline__ Item find_item(const Arguments& args) {
   if (row_tile >= row_tiles) return {};
   const RowTile* tile = args.agenda.row_tiles + row_tile;
   const int4 own = __ldcg(reinterpret_cast<const int4*>(tile));
-  while (!is_up && load_acquired(&tile->activated) < 2 * args.up.tiling.across) __nanosleep(200);
+  while (!is_up && uniform(load_acquire(&tile->activated)) < 2 * args.up.tiling.across) __nanosleep(200);
   return {is_up ? row_tile : -1, own.y, (claim - row_tile * phase.items) * phase.tiles_in_item,
           uint16_t(own.x), uint16_t(own.z)};
 }

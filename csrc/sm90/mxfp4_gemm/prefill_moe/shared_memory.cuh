@@ -97,8 +97,6 @@ __device__ __forceinline__ Stage& stage_at(const Arguments& args, int index) {
   return *reinterpret_cast<Stage*>(shared().ring + index * args.stage_bytes);
 }
 
-__device__ __forceinline__ int pair_rank() { return blockIdx.x % 2; }
-
 __device__ __forceinline__ void meet_feeding_warps() {
   asm volatile("bar.sync %0, %1;" ::"n"(kFeedBarrier), "n"(32 * (1 + kGatheringWarps)) : "memory");
 }

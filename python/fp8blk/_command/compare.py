@@ -81,6 +81,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
 
 def _load(options: argparse.Namespace, folder: Path, device: str) -> tuple[Any, Any]:
     from .. import from_pretrained
+    from .._models.checkpoints.architecture import model_keywords
     from .._models.checkpoints.files import Tensors, find_folder
 
     destination = find_folder(options.destination)
@@ -95,7 +96,11 @@ def _load(options: argparse.Namespace, folder: Path, device: str) -> tuple[Any, 
     if quantized.config.is_encoder_decoder or not quantized.can_generate():
         raise ValueError(f"{type(quantized).__name__} is not a causal language model")
     source, report = type(quantized).from_pretrained(
-        folder, dtype=quantized.config.dtype, use_safetensors=True, output_loading_info=True
+        folder,
+        dtype=quantized.config.dtype,
+        use_safetensors=True,
+        output_loading_info=True,
+        **model_keywords(quantized, folder),
     )
     shapes = [
         {name: getattr(module, "num_embeddings", None) for name, module in model.named_modules()}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn._layer import QuantizedLayer
-from . import forms, layer_choice, swapping
+from . import forms, layer_choice, swapping, tables
 
 
 def _form_for(model: Any, name: str, layer: QuantizedLayer, skeletons: list[nn.Module]) -> forms.Form | None:
@@ -49,6 +49,8 @@ def dequantize(model: Any, dtype: torch.dtype | None) -> Any:
         swapping.swap(
             model, names, unquantized(layer, form, dtype if dtype and is_cast else layer.compute_dtype)
         )
+    for name, table in tables.quantized_tables(model).items():
+        model.set_submodule(name, table.unquantized(dtype if dtype and is_cast else model.dtype))
     for module in model.modules():
         if layer_choice.is_transformers_model(module):
             vars(module.config).pop("_is_quantized", None)

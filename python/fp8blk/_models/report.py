@@ -11,6 +11,7 @@ from .. import _formats
 from ..nn._layer import QuantizedLayer
 from . import forms
 from .layer_choice import Choice, is_router
+from .tables import quantized_tables
 
 _PARTS_SHOWN = 5
 _LEAST_SHARE_SHOWN = 0.005
@@ -40,7 +41,7 @@ def _reason(name: str, module: nn.Module, choice: Choice | None) -> str:
 def describe(model: nn.Module, choice: Choice | None) -> str:
     """`model` is converted, or is yet to be as `choice` says. Bytes are counted as they are after that."""
     chosen = set(choice.names if choice else ())
-    quantized = total = 0
+    quantized = total = sum(table.weight.nbytes for table in quantized_tables(model).values())
     block_sizes: Counter[str] = Counter()
     left: Counter[tuple[str, str]] = Counter()
     seen: set[int] = set()

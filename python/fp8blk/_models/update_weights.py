@@ -10,8 +10,15 @@ from torch import Tensor, nn
 from .. import _formats
 from .._ops import expectations as expect
 from ..nn._layer import QuantizedLayer, refusing_as
+from .tables import QuantizedTable
 
 _COMPILED = "_orig_mod."
+
+
+def _tensors_of(module: nn.Module) -> Mapping[str, Tensor | None]:
+    if isinstance(module, QuantizedTable):
+        return {"weight": module.weight}
+    return module._parameters | module._buffers
 
 
 class _Places:
@@ -20,7 +27,7 @@ class _Places:
     def __init__(self, model: nn.Module) -> None:
         self.places: dict[str, tuple[nn.Module, str]] = {}
         for prefix, module in model.named_modules(remove_duplicate=False):
-            tensors = module._parameters | module._buffers
+            tensors = _tensors_of(module)
             own = (*module._WEIGHTS, *module._BIASES) if isinstance(module, QuantizedLayer) else tensors
             for name in own:
                 if tensors[name] is not None:
@@ -32,7 +39,7 @@ class _Places:
             remedy = f"did you mean {close[0]}?" if close else "pass the unconverted model's state_dict()"
             raise expect.Refusal(f"the model has no tensor {name}; {remedy}")
         module, own = place
-        held = (module._parameters | module._buffers)[own]
+        held = _tensors_of(module)[own]
         assert held is not None
         shape = tuple(held.shape)
         if held.is_meta:
@@ -47,6 +54,8 @@ class _Places:
                 shape = _formats.weight_shape(held)
                 if module.form is not None and module.form.weights[own].transposed:
                     shape = (*shape[:-2], shape[-1], shape[-2])
+        elif isinstance(module, QuantizedTable):
+            expect.dtype(name, tensor, expect.FLOAT_DTYPES, "load codes and scales with load_state_dict")
         elif held.element_size() > 1 and held.is_floating_point() and tensor.element_size() == 1:
             expect.floats(name, tensor)
         if tensor.shape != shape:
@@ -85,6 +94,9 @@ def update_weights(
             places.find(name, tensor)
         for name, tensor in pairs:
             (module, own), values = places.find(name, tensor), _whole(tensor)
+            if isinstance(module, QuantizedTable):
+                module.write_values(values, name)
+                continue
             if isinstance(module, QuantizedLayer):
                 values = module.form.matrices(own, values) if module.form else values
                 if own in module._WEIGHTS:

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from ..._ops import expectations as expect
 from .. import layer_choice
+from ..deepseek_v41.config import DeepseekV41Config
 from .files import CONFIG, read_json
 from .parameters import Parameters
 from .recipes import pop_quantization
@@ -21,6 +23,24 @@ def _named_class(architectures: Any) -> Any:
     return named if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel) else None
 
 
+def _own_class(model_type: Any) -> Any:
+    """Our model of that type, unless transformers has one. A server may register just a config with it."""
+    if model_type != DeepseekV41Config.model_type or model_type in CONFIG_MAPPING_NAMES:
+        return None
+    from ..deepseek_v41.model import DeepseekV41ForCausalLM
+
+    return DeepseekV41ForCausalLM
+
+
+def model_keywords(model: Any, folder: Path) -> dict[str, Any]:
+    """What a model of the same class takes from the folder beside its config and its weights."""
+    if type(model) is not _own_class(model.config.model_type):
+        return {}
+    from ..deepseek_v41.folder import Folder
+
+    return {"folder": Folder(folder, model.config)}
+
+
 def make_config(
     path: Path, content: dict[str, Any], model_class: Any = None, **kwargs: Any
 ) -> tuple[Any, dict[str, Any]]:
@@ -28,7 +48,7 @@ def make_config(
     model_type = content.get("model_type")
     config_class = getattr(model_class, "config_class", None)
     if not model_type or getattr(config_class, "model_type", None) != model_type:
-        config_class = None
+        config_class = getattr(_own_class(model_type), "config_class", None)
     if not config_class and not (isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING):
         # A model may have a type of its own and another's architecture, which is what servers go by.
         if (named := _named_class(content.get("architectures"))) is None:
@@ -72,6 +92,14 @@ def put_back(model: Any, keys: dict[str, Any]) -> None:
 
 def make_skeleton(path: Path, config: Any, model_class: Any = None) -> Any:
     """`model_class` is a model class or an auto class, and by default the one that the config names."""
+    if isinstance(config, DeepseekV41Config):
+        own_class = _own_class(config.model_type)
+        if model_class not in (None, own_class, transformers.AutoModelForCausalLM):
+            raise ValueError(
+                f"{path}: fp8blk has {config.model_type} only as a causal language model, and transformers "
+                f"{transformers.__version__} not at all; leave out model_class"
+            )
+        model_class = own_class
     model_class = model_class or _named_class(config.architectures) or transformers.AutoModelForCausalLM
     is_auto = hasattr(model_class, "_model_mapping")
     if not is_auto and not (

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import GenerationConfig
 
 from ..._ops import expectations as expect
@@ -51,7 +52,7 @@ def _origin(source: Source, state: StateReader, keeps_other_parts: bool) -> Orig
     origin = Origin(layout.used, names, source.quantization.cache)
     origin.config_keys = architecture.keys_left_out(source.config, source.content)
     carried = [name for name in source.strays if keeps_other_parts or strays.is_for_servers(name)]
-    if any(spelling.is_mxfp4 for spelling in spellings.values()):
+    if state.tables or any(spelling.is_mxfp4 for spelling in spellings.values()):
         carried += state.widened
         forms = {n: tensors.form(n) for spelling in spellings.values() for n in spelling.names}
         origin.published = AsPublished(source.quantization.content, spellings, forms)
@@ -128,6 +129,8 @@ def load(
     if (folder / "adapter_config.json").is_file():
         _logger.warning("%s holds an adapter, which is not applied; model.load_adapter applies it", folder)
 
+    keywords = {"use_kernels": False} | source.unused | architecture.model_keywords(source.skeleton, folder)
+
     choice = None
     if source.spellings:
         if filter or skip:
@@ -161,13 +164,13 @@ def load(
     if generation_config is None and (path := folder / "generation_config.json").is_file():
         own_class = getattr(source.skeleton, "generation_config_class", GenerationConfig)
         generation_config = own_class.from_dict(read_json(path))
-    keywords = {"use_kernels": False} | source.unused
     keywords.pop("name_or_path", None)
     model, loading_info = type(source.skeleton).from_pretrained(
         None,
         config=source.config,
         state_dict=tensors,
-        quantization_config=PlaceLayers(layers),
+        # The tables come later, so that a device map neither counts them nor moves them.
+        quantization_config=PlaceLayers(layers | {name: nn.Identity() for name in state.tables}),
         dtype=dtype,
         device_map=None if target else device_map,
         generation_config=generation_config,
@@ -175,6 +178,8 @@ def load(
         **keywords,
     )
     tensors.clear()
+    for name, table in state.tables.items():
+        model.set_submodule(name, table.eval())
     _check_complete(source, loading_info["missing_keys"], has_new_head=not is_own_class)
 
     # transformers widens whatever has the name of a module that it keeps in fp32.

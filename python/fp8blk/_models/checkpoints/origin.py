@@ -15,7 +15,7 @@ from .weights import Matrix, Weight
 
 @dataclass
 class AsPublished:
-    """The form of a checkpoint with MXFP4 weights, which readers know only as its publisher has it."""
+    """A checkpoint with MXFP4 weights or MXFP8 tables, which readers know only as its publisher has it."""
 
     config: dict[str, Any]
     spellings: dict[str, Spelling]

@@ -1,13 +1,13 @@
 """Our quantizer for transformers, through which it places the FP8 layers, saves them and dequantizes them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...nn._layer import QuantizedLayer
 from ..dequantize import dequantize
 from .architecture import put_back
 from .layout import identities
@@ -22,7 +22,7 @@ _METHOD = "fp8blk"
 class PlaceLayers(QuantizationConfigMixin):
     """Carries finished layers through transformers' `from_pretrained`. It is never saved."""
 
-    def __init__(self, layers: dict[str, QuantizedLayer]) -> None:
+    def __init__(self, layers: Mapping[str, nn.Module]) -> None:
         self.quant_method = _METHOD  # type: ignore[assignment]
         self.layers = layers
 

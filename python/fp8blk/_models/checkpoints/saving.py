@@ -12,6 +12,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from ... import _formats
 from ..._ops.weights import dequantize_weight
 from ...nn._layer import CODES, QuantizedLayer
+from .. import tables
 from .layout import Route, WrittenLayout
 from .origin import Origin
 from .parameters import Parameters
@@ -71,6 +72,7 @@ class Writer:
                     f"fp8blk: {name} holds one rank's share, but a checkpoint holds whole weights; "
                     "save the model before parallelize_module"
                 )
+        self.tables = tables.quantized_tables(model)
         self.parameters = Parameters(model)
         self.layout = WrittenLayout(self.parameters, origin.conversions, self.layers, origin.names)
         self.routes = [
@@ -117,7 +119,7 @@ class Writer:
             prefix = f"{name}." if name else ""
             if name in self.layers:
                 state |= {prefix + key: bias for key, bias in module.exported()[1].items()}
-            else:
+            elif name not in self.tables:
                 module._save_to_state_dict(state, prefix, keep_vars=False)
             for key in module._WEIGHTS if self.plan and name in self.plan.on_load else ():
                 stack = torch.cat([values.cpu() for *_, values in _experts(module, key)])
@@ -163,6 +165,11 @@ class Writer:
                 is_shared = (id(layer), route.targets[0].rpartition(".")[2]) in seen
                 state |= {name: tensor.clone() for name, tensor in tensors.items()} if is_shared else tensors
             seen.add((id(layer), route.targets[0].rpartition(".")[2]))
+        for name, table in self.tables.items():
+            assert published is not None
+            (stored_name,) = self.origin.names[f"{name}.weight"]
+            weight = Weight(table.weight, table.scale, tables.BLOCK_SIZE)
+            state |= published.tensors(Matrix(stored_name, tuple(table.weight.shape)), weight, 1)
         if plan:
             for entry, weight in self.origin.weights:
                 state |= plan.tensors(entry.matrix.name, weight)

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ... import _scales
 from ...nn._layer import check_recipe
-from .. import layer_choice
+from .. import layer_choice, tables
 from . import architecture, strays
 from .files import CONFIG, Tensors
 from .layout import EXPERT_MATRIX, Layout, Route
@@ -135,6 +136,19 @@ class Source:
             for layer in self.parameters.layers
             if layer not in tied and (routes := self.routes_of(layer)) and all(map(self.is_quantized, routes))
         ]
+
+    def quantized_tables(self) -> dict[str, Spelling]:
+        """The model's `Table`s that are stored in MXFP8, by name."""
+        found = {}
+        for name, module in self.skeleton.named_modules():
+            route = self.layout.route_to.get(f"{name}.weight")
+            if isinstance(module, tables.Table) and route and self.is_quantized(route):
+                spelling = self.spellings[route.names[0]]
+                scales = _scales.weight_shape(spelling.shape, tables.BLOCK_SIZE, packed=False)
+                forms = [(scales, dtype) for dtype in _scales.EXPONENT_BYTES]
+                if spelling.scale and not spelling.is_mxfp4 and self.tensors.form(spelling.scale) in forms:
+                    found[name] = spelling
+        return found
 
     def layers_on_load(self) -> list[str]:
         """Those that are stored unquantized, and that the config says to quantize."""

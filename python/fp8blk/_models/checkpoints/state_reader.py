@@ -6,14 +6,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ... import _scales
 from ..._ops.weights import dequantize_weight
 from ...nn._layer import CODES, QuantizedLayer, bits
+from ..tables import QuantizedTable
 from .files import CONFIG
 from .layout import Layout, Route
 from .parameters import layer_of
 from .quantizing import Quantizer
 from .recipes import Recipe
 from .source import Source
+from .spellings import Spelling
 from .weight_reader import WeightReader
 from .weights import Bundle, Matrix, Weight
 
@@ -32,7 +35,7 @@ def _parts(bundle: Bundle) -> list[int]:
 class StateReader:
     """
     Attributes:
-        layers, tensors: the FP8 layers and every other tensor, on the CPU.
+        layers, tables, tensors: the FP8 layers and tables, and every other tensor, on the CPU.
         widened: the stored names of the quantized weights that are now of `dtype`, having no FP8 layer.
         unused: the input scales that the config says not to use.
     """
@@ -45,9 +48,12 @@ class StateReader:
         self.widened: list[str] = []
         self.unused: list[str] = []
 
+        self.tables = {name: self._table(spelling) for name, spelling in source.quantized_tables().items()}
         wanted = {matrix.name for layer in layers for matrix in self.parameters.layers[layer]}
         weights: dict[str, tuple[Weight, Recipe]] = {}
         for route in self.layout.routes:
+            if route.layers[0] in self.tables:
+                continue
             if not wanted.issuperset(route.targets):
                 self.tensors |= {n: t for n, t in self._unquantized(route).items() if n not in wanted}
             if wanted.intersection(route.targets):
@@ -68,6 +74,17 @@ class StateReader:
             for layer, matrices in self.parameters.layers.items()
             if all(matrix.name in weights for matrix in matrices)
         }
+
+    def _table(self, spelling: Spelling) -> QuantizedTable:
+        """Not through `WeightReader`, whose checks would hold billions of scales as floats."""
+        tensors = self.source.tensors
+        assert spelling.scale is not None
+        exponents = tensors.read(spelling.scale)
+        if bits(exponents).max() == _scales.NAN_EXPONENT:
+            raise tensors.error(
+                spelling.scale, "holds NaN, expected finite scales; the checkpoint is damaged"
+            )
+        return QuantizedTable(tensors.read(spelling.codes), exponents)
 
     def _converted(self, route: Route, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         try:

@@ -12,6 +12,7 @@ from fp8blk._command import main
 from support.deepseek_v41 import publish_v41
 from support.oracle import assert_same_bits
 from support.tiny_models import (
+    TOKENS,
     assert_same_tensors,
     distance,
     fp8_layers,
@@ -98,12 +99,21 @@ def test_a_dequantized_one_is_saved_quantized_again_and_compared(folder, tmp_pat
     model.save_pretrained(bf16)
     assert read_tensors(bf16).keys() < read_tensors(folder).keys()
     assert main(["quantize", str(bf16), str(fp8), "--block-size", "32x32"]) == 0
+    assert "vLLM refuses it" in capsys.readouterr().err
+    assert read_config(fp8)["quantization_config"]["activation_scheme"] == "only_for_fp8blk"
     again = fp8blk.from_pretrained(fp8)
     assert fp8_layers(again).keys() == fp8_layers(fp8blk.from_pretrained(folder)).keys()
     assert distance(logits(again), logits(model)) < 0.4
     text.write_text("Twenty bytes of text")
     assert main(["compare", str(bf16), str(folder), "--text", str(text), "--device", "cpu"]) == 0
     assert "On 19 predicted tokens" in capsys.readouterr().out
+
+
+def test_its_first_layers_load_alone(folder):
+    whole = fp8blk.from_pretrained(folder)(TOKENS, output_hidden_states=True)
+    first = fp8blk.from_pretrained(folder, num_hidden_layers=3)(TOKENS, output_hidden_states=True)
+    assert len(first.hidden_states) == 4
+    assert_same_bits(first.hidden_states[2].detach(), whole.hidden_states[2].detach())
 
 
 def test_the_config_is_read_as_other_programs_save_it(folder):

@@ -21,7 +21,7 @@ from .layout import Layout, Route, Shapes, is_llama_4
 from .left_alone import left_alone
 from .parameters import layer_of
 from .readers import Entry
-from .recipes import ON_LOAD, PER_CHANNEL, PER_TENSOR, Recipe
+from .recipes import ON_LOAD, PER_CHANNEL, PER_TENSOR, PLAIN_STATE_DICT, Recipe
 from .vllm_names import unlistable, vllm_names
 from .weights import Weight
 
@@ -199,11 +199,11 @@ class Plan:
         return False, readers.transformers_misreads_fp8(layout, self.entries)
 
     def _fp8(self, left: list[str], is_closed: bool) -> dict[str, Any]:
-        entry = next(iter(self.entries.values()))
+        entry, is_for_us = next(iter(self.entries.values())), readers.is_only_served_as_published(self.layout)
         config: dict[str, Any] = {
             "quant_method": "fp8",
             "fmt": "e4m3",
-            "activation_scheme": "dynamic",
+            "activation_scheme": PLAIN_STATE_DICT if is_for_us else "dynamic",
             "weight_block_size": list(entry.block_size),
             "modules_to_not_convert": left,
         }

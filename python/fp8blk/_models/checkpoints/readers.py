@@ -214,6 +214,11 @@ def vllm_doubts(layout: Layout, entries: Entries) -> Iterator[str]:
             )
 
 
+def is_only_served_as_published(layout: Layout) -> bool:
+    """Servers would take such a model's unquantized tables for codes."""
+    return bool(layout.parameters.config.model_type == "deepseek_v41")
+
+
 def vllm_refusals(layout: Layout, entries: Entries) -> Iterator[str]:
     for entry in {entry.recipe: entry for entry in entries.values()}.values():
         (bn, bk), is_static = entry.block_size, entry.recipe.is_static
@@ -225,6 +230,8 @@ def vllm_refusals(layout: Layout, entries: Entries) -> Iterator[str]:
         entry.is_expert for entry in entries.values()
     ):
         yield "its FP8 experts have no biases"
+    if is_only_served_as_published(layout):
+        yield "it reads DeepSeek V4.1 only in the published form, with MXFP8 n-gram tables"
     if layout.parameters.config.model_type == "cosmos3_edge":
         yield "it reads this architecture only from the subfolders of a Diffusers pipeline"
     if reason := next(filter(None, map(_vllm_refusal, entries.values())), None):

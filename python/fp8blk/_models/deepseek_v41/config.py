@@ -113,6 +113,11 @@ class TextConfig(PreTrainedConfig):
                 )
 
 
+def _pop_text_keys(content: dict[str, Any]) -> dict[str, Any]:
+    own, common = ({field.name for field in dataclasses.fields(c)} for c in (TextConfig, PreTrainedConfig))
+    return {key: content.pop(key) for key in content.keys() & {*(own - common), "rope_parameters", *_CHOICES}}
+
+
 class DeepseekV41Config(PreTrainedConfig):
     model_type = "deepseek_v41"
     sub_configs: ClassVar = {"text_config": TextConfig}
@@ -121,8 +126,14 @@ class DeepseekV41Config(PreTrainedConfig):
 
     def __post_init__(self, **others: Any) -> None:
         if self.text_config is None:  # SGLang's form, with every key at the top
-            keys = {field.name for field in dataclasses.fields(TextConfig)} | {"rope_parameters", *_CHOICES}
-            self.text_config = {key: others.pop(key) for key in keys & others.keys()}
+            self.text_config = _pop_text_keys(others)
         if isinstance(self.text_config, dict):
             self.text_config = TextConfig(**self.text_config)
         super().__post_init__(**others)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **overrides: Any) -> Any:
+        """An override such as `num_hidden_layers` is for the text's config."""
+        if changes := _pop_text_keys(overrides):
+            overrides["text_config"] = overrides.get("text_config", {}) | changes
+        return super().from_dict(config_dict, **overrides)

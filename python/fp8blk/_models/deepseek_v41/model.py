@@ -33,8 +33,8 @@ def _check_positions(position_ids: Tensor, order: Tensor, counts: Tensor) -> Non
     gaps = position_ids.cpu().expand_as(order).gather(1, order).diff()
     if ((gaps != 1) & (torch.arange(1, order.shape[1], device="cpu") < counts)).any():
         raise ValueError(
-            "fp8blk: DeepSeek V4.1 got position_ids that do not count up by one; pad the sequences, with an "
-            "attention_mask, instead of packing them"
+            "fp8blk: DeepSeek V4.1 got position_ids that do not count up by one; pad the sequences on the "
+            "left, with an attention_mask, instead of packing them"
         )
 
 
@@ -65,8 +65,8 @@ class DeepseekV41ForCausalLM(PreTrainedModel, GenerationMixin):
     def _hidden_states(self, tokens: Tensor, step: Step, keeps_all: bool) -> list[Tensor]:
         """The streams before each layer if they are kept, and then the head's input."""
         assert self.folder is not None, "load the model with fp8blk.from_pretrained"
-        rows = self.folder.hasher(tokens, step) if self.folder.hasher else {}
-        x = self.embed(tokens.to(self.device))
+        rows = self.folder.hasher(tokens.cpu(), step) if self.folder.hasher else {}
+        x = self.embed(tokens)
         step = step._replace(positions=step.positions.to(x.device), counts=step.counts.to(x.device))
         streams = x[:, :, None].expand(-1, -1, self.config.text_config.hc_mult, -1)
         shares = torch.eye(
@@ -115,7 +115,7 @@ class DeepseekV41ForCausalLM(PreTrainedModel, GenerationMixin):
             _check_positions(position_ids, order, counts)
         lengths = history.lengths[:, None] if history and history.columns else torch.zeros_like(counts)
         step = Step(lengths + torch.arange(order.shape[1], device="cpu"), counts, int(lengths.max()), history)
-        states = self._hidden_states(input_ids.cpu().gather(1, order), step, bool(output_hidden_states))
+        states = self._hidden_states(rows_at(input_ids, order), step, bool(output_hidden_states))
         if history:
             history.columns, history.lengths = history.columns + order.shape[1], (lengths + counts)[:, 0]
 

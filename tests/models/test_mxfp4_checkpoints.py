@@ -8,6 +8,7 @@ import fp8blk
 from support.mxfp4_checkpoints import publish
 from support.oracle import assert_same_bits
 from support.tiny_models import (
+    TOKENS,
     assert_same_tensors,
     distance,
     fp8_layers,
@@ -38,6 +39,22 @@ def test_it_loads_unchanged_and_is_saved_as_it_came(tmp_path, device, family, bl
     published = read_config(tmp_path / "published")
     assert {key: read_config(tmp_path / "saved").get(key) for key in published} == published
     assert_same_bits(logits(fp8blk.from_pretrained(tmp_path / "saved", device=device)), logits(model))
+
+
+def test_deepseek_v4_runs_in_bf16_and_its_norms_are_saved_so(tmp_path, device):
+    _, tensors, _ = publish(tmp_path, "deepseek_v4", (128, 128))
+    expected = logits(fp8blk.from_pretrained(tmp_path / "published", device=device))
+    tensors |= {
+        name: tensor.bfloat16()
+        for name, tensor in tensors.items()
+        if name.endswith(".weight") and tensor.dtype == torch.float32
+    }
+    config = read_config(tmp_path / "published") | {"dtype": "bfloat16"}
+    model = fp8blk.from_pretrained(write_checkpoint(tmp_path / "narrow", config, tensors), device=device)
+    assert distance(logits(model), expected) < 0.2  # each of the two rounds its own activations
+    assert model.generate(TOKENS.to(device), min_new_tokens=5, max_new_tokens=5).shape == (2, 14)
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(read_tensors(tmp_path / "saved"), tensors)
 
 
 def test_the_published_keys_do_not_undo_a_change_to_the_config(tmp_path):

@@ -130,6 +130,17 @@ def make_skeleton(path: Path, config: Any, model_class: Any = None) -> Any:
         raise ValueError(f"{path}: transformers cannot build the model from it: {reason}") from error
 
 
+def _in_dtype_of_input(_: Any, inputs: tuple[torch.Tensor, ...], result: torch.Tensor) -> torch.Tensor:
+    return result.to(inputs[0].dtype)
+
+
+def keep_dtype_through_norms(model: Any) -> None:
+    """In transformers 5.17 and 5.19, DeepSeek V4's norms give float32, which its next layer refuses."""
+    for module in model.modules():
+        if type(module).__name__ == "DeepseekV4RMSNorm":
+            module.register_forward_hook(_in_dtype_of_input)
+
+
 def config_for(skeleton: Any, config: Any) -> Any:
     """`config`, or its part for text if the model is only that."""
     return config if isinstance(config, type(skeleton.config)) else config.get_text_config()

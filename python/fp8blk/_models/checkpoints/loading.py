@@ -55,7 +55,8 @@ def _origin(source: Source, state: StateReader, keeps_other_parts: bool) -> Orig
     if state.tables or any(spelling.is_mxfp4 for spelling in spellings.values()):
         carried += state.widened
         forms = {n: tensors.form(n) for spelling in spellings.values() for n in spelling.names}
-        origin.published = AsPublished(source.quantization.content, spellings, forms)
+        in_bf16 = {name for name in tensors.paths if tensors.dtype(name) == "BF16"}
+        origin.published = AsPublished(source.quantization.content, spellings, forms, in_bf16)
     for name in (*carried, *state.unused):
         spelling = spellings.get(name)
         if spelling and spelling.scale and not spelling.is_mxfp4 and not origin.published:
@@ -188,6 +189,7 @@ def load(
         parameter.data = parameter.data.to(own_dtype)
     model.name_or_path = model.config.name_or_path = str(name_or_folder)
     model = model.to(target) if target else model
+    architecture.keep_dtype_through_norms(model)
     finish(model)
     make_savable(model, origin)
     announce(model, choice)

@@ -21,6 +21,12 @@ class AsPublished:
     spellings: dict[str, Spelling]
     forms: dict[str, tuple[tuple[int, ...], torch.dtype]]
     """The shape and the dtype of each tensor of the spellings."""
+    in_bf16: set[str]
+
+    def narrowed(self, name: str, tensor: Tensor) -> Tensor:
+        """In bf16 again, if it is one that transformers keeps in float32 and its values are still bf16's."""
+        was_widened = name in self.in_bf16 and tensor.dtype == torch.float32
+        return tensor.bfloat16() if was_widened and torch.equal(tensor, tensor.bfloat16().float()) else tensor
 
     def tensors(self, matrix: Matrix, weight: Weight, bn: int) -> dict[str, Tensor]:
         spelling, weight = self.spellings[matrix.name], weight.at_height(bn)

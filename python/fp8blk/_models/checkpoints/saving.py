@@ -153,6 +153,8 @@ class Writer:
         for doubt in plan.doubts if plan else ():
             _logger.warning("About the checkpoint that is being saved: %s", doubt)
         state, seen = self._unquantized(), set()
+        if published and self.model.dtype == torch.bfloat16:
+            state = {name: published.narrowed(name, tensor) for name, tensor in state.items()}
         state |= {plan.cache_name(name) if plan else name: t for name, t in self.origin.tensors.items()}
         for route in self.routes:
             layer = self.layers[route.layers[0]]

@@ -138,6 +138,7 @@ def test_gradients_pass_the_rounding_and_survive_checkpointing(folder):
         ({"inputs_embeds": torch.zeros(3, 24, 64)}, "not inputs_embeds"),
         ({"position_ids": torch.arange(24)[None] % 10}, "instead of packing"),
         ({"attention_mask": torch.ones(3, 1, 24, 24)}, "no other kind"),
+        ({"attention_mask": torch.ones(3, 20)}, "that covers input_ids"),
     ],
 )
 def test_inputs_that_it_would_get_wrong_are_refused(exact, keywords, message):

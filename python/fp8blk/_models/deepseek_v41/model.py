@@ -23,9 +23,13 @@ def _real_tokens(input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
     """On the CPU. The mask also covers the cache's tokens."""
     if attention_mask is None:
         return torch.ones(input_ids.shape, dtype=torch.bool, device="cpu")
-    if not isinstance(attention_mask, Tensor) or attention_mask.dim() != 2:
-        raise ValueError("fp8blk: DeepSeek V4.1 takes an attention_mask [batch, tokens], and no other kind")
-    return attention_mask[:, -input_ids.shape[1] :].cpu() != 0
+    own = attention_mask[:, -input_ids.shape[1] :] if isinstance(attention_mask, Tensor) else None
+    if own is None or own.shape != input_ids.shape:
+        raise ValueError(
+            "fp8blk: DeepSeek V4.1 takes an attention_mask [batch, tokens] that covers input_ids "
+            f"{list(input_ids.shape)}, and no other kind"
+        )
+    return own.cpu() != 0
 
 
 def _check_positions(position_ids: Tensor, order: Tensor, counts: Tensor) -> None:

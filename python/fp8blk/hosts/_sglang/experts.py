@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..._activation import Activation
 from ..._ops.moe import moe
+from ..._ops.quantize import dequantize
 from ...nn._experts import FUSED_GROUP_SIZES
 from .._prepared import prepare, prepared_of
 from .._terms import MX_BLOCK, invariant_if, separate_gate_and_up, why_not_here
@@ -86,6 +87,10 @@ def _run(own: Function, runner: Any, dispatch_output: Any, quant_info: Any, *arg
     if found is None or activation is None:
         return own(runner, dispatch_output, quant_info, *args, **kwargs)
     x, routing = dispatch_output.hidden_states, dispatch_output.topk_output
+    if quantized := dispatch_output.hidden_states_pre_quant:  # context parallelism then leaves x unwritten
+        codes, scales = (part[: len(x)] for part in quantized)
+        x = dequantize(codes, scales, dtype=x.dtype)
+    # Never in place, though the layer allows it: shared experts may still be reading x on another stream.
     with invariant_if(batch_invariant_or_deterministic()):
         result = moe(
             x,
@@ -103,7 +108,6 @@ def _run(own: Function, runner: Any, dispatch_output: Any, quant_info: Any, *arg
             swiglu_limit=activation.limit,
             swiglu_alpha=activation.alpha,
             swiglu_beta=activation.beta,
-            out=x if config.inplace else None,
         )
     return StandardCombineInput(hidden_states=result)
 

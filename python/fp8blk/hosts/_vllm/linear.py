@@ -28,6 +28,7 @@ Fp8BlockLinearKernel: Any = (
 
 Verdict = tuple[bool, str | None]
 Input = Tensor | tuple[Tensor, Tensor]
+_WIDE_ROWS = 128  # those of a prepared weight's blocks
 
 
 def _verdict(reason: str) -> Verdict:
@@ -38,6 +39,10 @@ def _checkpoint_asks_for_ue8m0() -> bool:
     model_config = getattr(get_current_vllm_config_or_none(), "model_config", None)
     recipe = getattr(getattr(model_config, "hf_config", None), "quantization_config", None) or {}
     return str(recipe.get("scale_fmt")).strip().lower() == "ue8m0"
+
+
+def _groups_of(layer: Any) -> int:
+    return int(layer.bmm_batch_size) if getattr(layer, "is_bmm", False) else 0
 
 
 class _Kernel:
@@ -98,10 +103,10 @@ class _BlockKernel(_Kernel):
     def _multiply(self, layer: Any, x: Input, w_scales: Tensor, bias: Tensor | None, groups: int) -> Tensor:
         """With `groups`, the layer has that many weights, one below the other, and x is `[T, groups, K]`."""
         w, block_size = layer.weight, self.block_size
+        if not isinstance(x, tuple) and (prepared := prepared_of(layer)):
+            [w_scales], block_size = prepared.scales(), prepared.block_size
         if groups:
             w, w_scales = w.unflatten(0, (groups, -1)), w_scales.unflatten(0, (groups, -1))
-        elif not isinstance(x, tuple) and (prepared := prepared_of(layer)):
-            [w_scales], block_size = prepared.scales(), prepared.block_size
         if (
             isinstance(x, Tensor) and x.dtype == torch.float8_e4m3fn
         ):  # MLA gives `kv_b_proj` its cache's codes
@@ -113,6 +118,10 @@ class _BlockKernel(_Kernel):
             if isinstance(x, tuple):
                 return (bmm if groups else gemm)(*x, w, w_scales, bias, block_size=block_size)
             return linear(x, w, w_scales, bias, block_size=block_size, scale_format=self.scale_format)
+
+    def _prepare(self, layer: Any, groups: int) -> None:
+        if not groups or len(layer.weight) // groups % _WIDE_ROWS == 0:  # or a block would span two weights
+            prepare(layer, ["weight"], self.block_size, may_rewrite_weights)
 
     def _take_grouped_forward(self, layer: Any) -> None:
         """DeepSeek V4's `wo_a` would pass its weight to DeepGEMM, which needs another layout."""
@@ -153,14 +162,12 @@ class Fp8blkBlockScaledLinearKernel(_BlockKernel, Fp8BlockLinearKernel):
         super().process_weights_after_loading(layer)
         if self._get_layer_params(layer).block_scale.dtype in EXPONENT_BYTES:
             self.scale_format = "pow2"
-        if not getattr(layer, "is_bmm", False):
-            prepare(layer, ["weight"], self.block_size, may_rewrite_weights)
+        self._prepare(layer, _groups_of(layer))
         self._take_grouped_forward(layer)
 
     def apply_weights(self, layer: Any, x: Input, bias: Tensor | None = None, **_: Any) -> Tensor:
         scales = self._get_layer_params(layer).block_scale
-        groups = layer.bmm_batch_size if getattr(layer, "is_bmm", False) else 0
-        return self._multiply(layer, x, scales, bias, groups).to(self.config.out_dtype)
+        return self._multiply(layer, x, scales, bias, _groups_of(layer)).to(self.config.out_dtype)
 
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
         with invariant_if(self.is_invariant):
@@ -178,8 +185,7 @@ class Fp8blkMxfp8LinearKernel(_BlockKernel, kernels.Mxfp8LinearKernel):
     def process_weights_after_loading(self, layer: Any) -> None:
         for name in ("weight", "weight_scale"):  # torch.compile needs plain parameters, not the loader's
             replace_parameter(layer, name, getattr(layer, name).data)
-        if self.config.bmm_batch_size is None:
-            prepare(layer, ["weight"], MX_BLOCK, may_rewrite_weights)
+        self._prepare(layer, self.config.bmm_batch_size or 0)
 
     def apply_weights(self, layer: Any, x: Input, bias: Tensor | None = None) -> Tensor:
         return self._multiply(layer, x, layer.weight_scale, bias, self.config.bmm_batch_size or 0)

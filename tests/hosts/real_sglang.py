@@ -5,7 +5,9 @@
 import collections
 import importlib
 import itertools
+import json
 import os
+from types import SimpleNamespace
 
 os.environ |= {"FP8BLK_ENABLE": "1", "CUDA_VISIBLE_DEVICES": "", "SGLANG_HOST_IP": "127.0.0.1"}
 
@@ -16,7 +18,7 @@ from sglang.srt.plugins import load_plugins
 load_plugins()  # first, as in each of SGLang's processes
 
 from sglang.kernels.fused_op import BaseFusedOp
-from sglang.srt.arg_groups import model_override_base, overrides
+from sglang.srt.arg_groups import model_override_base, overrides, serving_hook
 from sglang.srt.batch_overlap.single_batch_overlap import DownGemmOverlapArgs
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
@@ -24,8 +26,10 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed.parallel_state import init_distributed_environment, initialize_model_parallel
 from sglang.srt.environ import envs
 from sglang.srt.layers import deep_gemm_wrapper
+from sglang.srt.layers.cp.cp_decode_attn_tp import CpDecodeAttnTpContext
 from sglang.srt.layers.deep_gemm_wrapper import compile_utils
 from sglang.srt.layers.linear import (
+    ColumnParallelLinear,
     MergedColumnParallelLinear,
     QKVParallelLinear,
     ReplicatedLinear,
@@ -45,6 +49,7 @@ from sglang.srt.server_args import ServerArgs
 from transformers import AutoConfig, AutoModelForCausalLM, OPTConfig, OPTForCausalLM
 
 import fp8blk
+from fp8blk.hosts._sglang.deepseek_v4 import before_making
 from support import oracle
 from support.checkpoint_weights import (
     MX,
@@ -57,9 +62,10 @@ from support.checkpoint_weights import (
     tokens,
     values,
 )
+from support.deepseek_v41 import publish_v41
 from support.mxfp4_weights import random_mxfp4
 from support.processes import start
-from support.tiny_models import assert_same_tensors
+from support.tiny_models import assert_same_tensors, read_config, write_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -231,6 +237,18 @@ def test_weights_that_sglang_writes_through_state_dict_are_not_prepared(monkeypa
     assert_linear(layer(x)[0], x, [weight], MX, power_of_two=True)
 
 
+def test_weights_that_sglang_slices_for_decoding_are_not_prepared(monkeypatch):
+    given = ServerArgs(model_path="dummy", device="cpu", enable_cp_decode_attn_tp=True)
+    monkeypatch.setattr("fp8blk.hosts._sglang.reloading.get_server_args", lambda: given)
+    weight, x = stored(192, 256, (32, 32), torch.float8_e8m0fnu), tokens(5, 256)
+    layer = load(ColumnParallelLinear(256, 192, bias=False, **recipe((32, 32), scale_fmt="ue8m0")), [weight])
+    context = CpDecodeAttnTpContext()
+    context.decode_tp_rank, context.decode_tp_size = 1, 2
+    for part in context._get_linear_attrs(layer):
+        context._activate(*part)
+    assert_linear(layer(x)[0], x, [[part.chunk(2)[1] for part in weight]], (32, 32), power_of_two=True)
+
+
 @pytest.mark.parametrize(
     ("architecture", "declared", "settings", "is_withdrawn"),
     [
@@ -253,6 +271,47 @@ def test_a_models_default_runner(monkeypatch, architecture, declared, settings, 
     given = ServerArgs(model_path="dummy", device="cpu", **settings)
     [(_, kept)] = overrides.collect_model_override_declarations(architecture, given, None)
     assert ("moe_runner_backend" not in kept) == is_withdrawn
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given", "is_kept"),
+    [(torch.float8_e4m3fn, None, True), (torch.bfloat16, None, False), (torch.float8_e4m3fn, "0", False)],
+)
+def test_deepseek_v4s_stack_of_weights_is_kept_in_fp8(monkeypatch, tmp_path, dtype, given, is_kept):
+    switch = envs.SGLANG_OPT_FP8_WO_A_GEMM
+    monkeypatch.setattr(os, "environ", os.environ | ({switch.name: given} if given else {}))
+    name = "layers.0.attn.wo_a.weight"
+    write_checkpoint(tmp_path, read_config(publish_v41(tmp_path)), {name: torch.zeros(64, 128, dtype=dtype)})
+    (tmp_path / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {name: "model.safetensors"}})
+    )
+    settings = ServerArgs(model_path=str(tmp_path), device="cpu")
+    serving_hook.handle_environment_variables(settings)
+    assert switch.is_set() and switch.get() == is_kept
+
+
+@pytest.mark.parametrize("block_size", [(128, 128), (32, 32)])
+def test_deepseek_v4s_stack_of_weights(monkeypatch, tmp_path, block_size):
+    from sglang.srt.models import deepseek_v4
+
+    def negate(q, k, freqs_cis, positions, inverse=False):
+        q.mul_(-1 if inverse else torch.nan)
+
+    monkeypatch.setattr(deepseek_v4, "fused_rope_inplace", negate)  # which needs a GPU
+    before_making(ModelConfig(str(publish_v41(tmp_path))))
+    settings, weight = (
+        recipe(block_size, scale_fmt="ue8m0"),
+        stored(256, 512, block_size, torch.float8_e8m0fnu),
+    )
+    assert deepseek_v4.wo_a_fp8_gemm_enabled(settings["quant_config"])
+    wo_a = load(ColumnParallelLinear(512, 256, bias=False, **settings), [weight])
+    layer = SimpleNamespace(wo_a=wo_a, wo_a_fp8=True, n_local_groups=2, qk_rope_head_dim=64, freqs_cis=None)
+    heads = tokens(5, 8, 256)[:, :4]  # a rank's heads are padded
+    x = torch.cat([heads[..., :-64], -heads[..., -64:]], -1).view(5, 2, 512)
+    y = deepseek_v4.MQALayer._project_wo_a(layer, heads, positions=None)
+    for g in range(2):
+        part = [stack.chunk(2)[g] for stack in weight]
+        assert_linear(y[:, g], x[:, g], [part], block_size, power_of_two=True, group_size=128)
 
 
 class Attention(torch.nn.Module):
@@ -315,14 +374,20 @@ def run_experts(layer, w13, w2, activate, group_size=128, biases=(0, 0), factor=
     x, ids, weights = tokens(9, 256), torch.rand(9, 4).topk(2).indices.int(), torch.rand(9, 2)
     ids[0, 0] = -1
     expected = factor * experts_result(x, w13, w2, ids, weights, group_size, activate, biases)
-    assert oracle.relative_error(layer(x, StandardTopKOutput(weights, ids, None)), expected) < 0.02
+    routing, given = StandardTopKOutput(weights, ids, None), x.clone()
+    assert oracle.relative_error(layer(x, routing), expected) < 0.02
+    oracle.assert_same_bits(x, given)  # shared experts read it on another stream
+
+    padded = fp8blk.quantize(torch.cat([x, x[:3]]))  # as context parallelism gathers them, without values
+    result = layer(torch.full_like(x, torch.nan), routing, pre_quant_input=padded)
+    assert oracle.relative_error(result, expected) < (0.02 if group_size == 128 else 0.08)
 
 
 @pytest.mark.parametrize(
     ("block_size", "settings", "activate"),
     [
         ((128, 128), {"routed_scaling_factor": 2.5}, swiglu()),
-        ((128, 128), {"swiglu_limit": 1.5, "inplace": False}, swiglu(1.5)),
+        ((128, 128), {"swiglu_limit": 1.5}, swiglu(1.5)),
         (
             (128, 128),
             {"gemm1_alpha": 1.7, "gemm1_clamp_limit": 2.0, "gate_up_interleaved": False},

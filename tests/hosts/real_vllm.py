@@ -356,6 +356,7 @@ def test_deepseek_v4s_stack_of_weights(config, recipe):
     weight, x = stored(groups * n, k, block_size, scale_dtype), tokens(5, groups, k)
     load(layer, [weight])
     assert recipe == "block" or type(kernel_of(layer)).__name__ == "Fp8blkMxfp8BmmLinearKernel"
+    assert recipe == "block" or layer.fp8blk_prepared.block_size[1] == 128
 
     y = layer.quant_method.apply(layer, x)
     for g in range(groups):

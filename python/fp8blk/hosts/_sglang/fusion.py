@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..._ops.gemm import gemm_silu_mul_quantize
 from ..._ops.quantize import quantize, rms_norm_quantize
+from . import deepseek_v4
 from .chain import join_layers
 from .linear import Operands, Quantized, operands_of
 
@@ -116,8 +117,9 @@ def fuse(model: Any) -> None:
             join_layers(body)
 
 
-def _initialize_model(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    fuse(model := own(*args, **kwargs))
+def _initialize_model(own: Callable[..., Any], model_config: Any, *args: Any, **kwargs: Any) -> Any:
+    deepseek_v4.before_making(model_config)
+    fuse(model := own(model_config, *args, **kwargs))
     return model
 
 

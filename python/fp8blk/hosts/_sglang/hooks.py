@@ -8,11 +8,11 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from . import deep_gemm_wrapper, experts, fusion, linear, reloading
+from . import deep_gemm_wrapper, deepseek_v4, experts, fusion, linear, reloading
 
 _HOOKS = {
     f"sglang.srt.{target}": hook
-    for part in (linear, deep_gemm_wrapper, experts, fusion, reloading)
+    for part in (linear, deep_gemm_wrapper, deepseek_v4, experts, fusion, reloading)
     for target, hook in part.HOOKS.items()
 }
 

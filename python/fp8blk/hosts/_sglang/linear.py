@@ -84,7 +84,7 @@ def fp8blk_mxfp8_linear(
 
 
 @torch.compiler.assume_constant_result
-def _takes_linear_layers() -> bool:
+def takes_linear_layers() -> bool:
     backend = fp8_utils.get_fp8_gemm_runner_backend()
     # SGLang names deep_gemm by itself for some models, and that is what fp8blk stands in for.
     if backend.is_auto() or backend.is_deep_gemm():
@@ -96,7 +96,7 @@ def _takes_linear_layers() -> bool:
 def _dispatch_block_linear(
     own: Function, weight_block_size: Sequence[int] | None = None, act_scale_ue8m0: bool = False
 ) -> Any:
-    if not _takes_linear_layers() or (weight_block_size is not None and why_not_block(weight_block_size)):
+    if not takes_linear_layers() or (weight_block_size is not None and why_not_block(weight_block_size)):
         return own(weight_block_size, act_scale_ue8m0)
     return functools.partial(
         fp8blk_linear,
@@ -106,14 +106,14 @@ def _dispatch_block_linear(
 
 
 def _dispatch_mxfp8_linear(own: Function) -> Any:
-    if not _takes_linear_layers():
+    if not takes_linear_layers():
         return own()
     return functools.partial(fp8blk_mxfp8_linear, is_invariant=batch_invariant_or_deterministic())
 
 
 def _resolve_mxfp8_backend(own: Function) -> Any:
     # For every other answer SGLang lays the scales out again, and for some the codes too.
-    return fp8_utils.Mxfp8DenseGemmBackend.UNSUPPORTED if _takes_linear_layers() else own()
+    return fp8_utils.Mxfp8DenseGemmBackend.UNSUPPORTED if takes_linear_layers() else own()
 
 
 def _method(layer: Any) -> Any:
@@ -197,7 +197,7 @@ def _create_compressed_weights(
 
 def _least_capability_for_mxfp8(own: Function, *args: Any) -> Any:
     """SGLang's own kernels would need Blackwell."""
-    return 0 if _takes_linear_layers() else own(*args)
+    return 0 if takes_linear_layers() else own(*args)
 
 
 def _process_block_weights(own: Function, method: Any, layer: Any) -> None:
@@ -252,12 +252,7 @@ def _apply_scaled(
     **kwargs: Any,
 ) -> Any:
     """Per-tensor and per-channel weights, which SGLang holds transposed."""
-    if (
-        args
-        or input_scale_ub is not None
-        or weight.dtype != torch.float8_e4m3fn
-        or not _takes_linear_layers()
-    ):
+    if args or input_scale_ub is not None or weight.dtype != torch.float8_e4m3fn or not takes_linear_layers():
         return own(input, weight, weight_scale, input_scale, input_scale_ub, bias, *args, **kwargs)
     operands = (weight.T, weight_scale.reshape(-1, 1), bias)
     block_size = (-1 if weight_scale.numel() == 1 else 1, -1)

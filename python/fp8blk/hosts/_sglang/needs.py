@@ -5,9 +5,13 @@ from .._hooks import Needs
 _LAYERS = "sglang.srt.layers"
 
 NEEDS: Needs = {
-    "sglang.srt.environ:envs": "SGLANG_OPT_HOPPER_BLOCK_FP8_BF16 SGLANG_ENABLE_FP8_SMALL_M_W8A16",
+    "sglang.srt.environ:envs": (
+        "SGLANG_OPT_HOPPER_BLOCK_FP8_BF16 SGLANG_ENABLE_FP8_SMALL_M_W8A16 SGLANG_OPT_FP8_WO_A_GEMM"
+    ),
+    "sglang.srt.arg_groups.model_hook:_probe_wo_a_weight_dtype": "model_config download_dir",
     "sglang.srt.server_args:ServerArgs": (
         "load_format weight_cache_mode cpu_offload_gb enable_lora lora_paths moe_a2a_backend"
+        " enable_cp_decode_attn_tp fp8_gemm_runner_backend download_dir"
     ),
     f"{_LAYERS}.quantization.fp8_utils": "get_fp8_gemm_runner_backend",
     f"{_LAYERS}.quantization.fp8_utils:Mxfp8DenseGemmBackend": "UNSUPPORTED",
@@ -20,12 +24,23 @@ NEEDS: Needs = {
     f"{_LAYERS}.moe.moe_runner.runner:MoeRunner": "config runner_backend lora_enabled",
     f"{_LAYERS}.moe.moe_runner.base:MoeRunnerConfig": (
         "layer activation is_gated gate_up_interleaved gemm1_alpha gemm1_beta gemm1_clamp_limit swiglu_limit"
-        " inplace no_combine routed_scaling_factor apply_router_weight_on_input"
+        " no_combine routed_scaling_factor apply_router_weight_on_input"
     ),
     f"{_LAYERS}.moe.moe_runner.triton:TritonMoeQuantInfo": (
         "w13_weight w2_weight w13_scale w2_scale b13 b2 use_fp8_w8a8 block_shape w2_block_shape"
     ),
+    f"{_LAYERS}.moe.token_dispatcher.standard:StandardDispatchOutput": "hidden_states_pre_quant",
     f"{_LAYERS}.layernorm:RMSNorm": (
         "variance_epsilon variance_size_override has_weight fp32_residual _quant_linear"
     ),
+}
+
+_V4 = "sglang.srt.models.deepseek_v4"
+
+DEEPSEEK_V4_NEEDS: Needs = {
+    f"{_V4}:wo_a_fp8_gemm_enabled": "quant_config",
+    f"{_V4}:fused_rope_inplace": "q k freqs_cis positions inverse",
+    f"{_V4}:MQALayer": "wo_a wo_a_fp8 n_local_groups qk_rope_head_dim freqs_cis",
+    f"{_V4}:MQALayer._project_wo_a": "self o positions forward_batch inv_rope wo_a_quant_freqs",
+    f"{_V4}:DeepseekV4ForCausalLM._setup_fp8_wo_a_scales": "self is_nextn",
 }

@@ -11,12 +11,13 @@ from .._prepared import PLAIN_LOAD_FORMATS, all_prepared
 
 
 def may_rewrite_weights() -> bool:
-    """Not if SGLang takes `state_dict` for the layers' own memory."""
+    """Not if SGLang takes `state_dict` for the layers' own memory, or slices their weights as it runs."""
     settings = resolving_view(get_server_args())
     return bool(
         settings.load_format in PLAIN_LOAD_FORMATS
         and settings.weight_cache_mode == "off"
         and not settings.cpu_offload_gb
+        and not settings.enable_cp_decode_attn_tp
     )
 
 

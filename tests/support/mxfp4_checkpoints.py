@@ -9,13 +9,32 @@ from support.families import make_family
 from support.mxfp4_weights import random_mxfp4
 from support.tiny_models import read_config, read_tensors, write_checkpoint
 
-_V4_NAMES = {"embed_tokens.": "embed.", "lm_head.": "head.", "hc_head.hc_": "hc_head_"}
+_V4_NAMES = {
+    "embed_tokens.": "embed.",
+    "lm_head.": "head.",
+    "hc_head.hc_": "hc_head_",
+    "attn.norm.": "attn.kv_norm.",
+}
 _V4_KEYS = {
     "compress_ratios": [128, 4, 0],
     "num_hash_layers": 1,
     "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
 }
 _V4_RESPELLED = ("layer_types", "mlp_layer_types", "compress_rates", "rope_parameters")
+_V4_SERVED = {
+    "hidden_size": 1024,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "q_lora_rank": 256,
+    "o_groups": 8,
+    "index_n_heads": 64,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 6,
+    "max_position_embeddings": 4096,
+    "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention", "sliding_attention"],
+    "mlp_layer_types": ["hash_moe", "moe", "moe"],
+}
 
 
 def deepseek_v4(tensors, block):
@@ -60,3 +79,20 @@ def publish(folder, family, block=None, **changes):
         content = {key: value for key, value in content.items() if key not in _V4_RESPELLED} | _V4_KEYS
     write_checkpoint(folder / "published", content, tensors)
     return type(model), tensors, config
+
+
+def publish_served_v4(folder, **changes):
+    """With the sizes that the hosts' kernels need, each kind of layer, and no weight left at a constant."""
+    _, tensors, _ = publish(folder, "deepseek_v4", (128, 128), **_V4_SERVED | changes)
+    experts, chosen = _V4_SERVED["n_routed_experts"], _V4_SERVED["num_experts_per_tok"]
+    for name, tensor in tensors.items():
+        if name.endswith("tid2eid"):
+            tensors[name] = torch.rand(len(tensor), experts).argsort()[:, :chosen]
+        elif tensor.dtype == torch.float8_e8m0fnu:
+            tensors[name] = (tensor.float() / 2 ** torch.randint(2, tensor.shape)).to(tensor.dtype)
+        elif tensor.dtype == torch.float32:
+            varied = tensor + torch.randn_like(tensor) / 10 if tensor.min() == tensor.max() else tensor
+            tensors[name] = varied.bfloat16() if name.endswith("weight") else varied
+    tensors["embed.weight"] *= 10  # as large as what a layer adds to it
+    config = read_config(folder / "published") | {"dtype": "bfloat16", "expert_dtype": "fp4"}
+    write_checkpoint(folder / "published", config | {"topk_method": "noaux_tc"}, tensors)

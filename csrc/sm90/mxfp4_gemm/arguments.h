@@ -20,6 +20,7 @@ struct Phase {
   int box_rows;              // of token_map, or 0 if the tokens are gathered
   int splits, sums_in_part;
   bool has_out_map;
+  bool keeps_weights;  // in L2, even if no other tile reads them
   // The rest is for experts. A claim is one part of some neighbouring tiles.
   int tiles, tiles_in_claim, claims;  // of a slot group
   bool has_few_claims;                // so a CTA that held two would keep one from an idle CTA

@@ -5,6 +5,7 @@
 namespace fp8blk::sm90::mxfp4 {
 namespace {
 
+constexpr int kLeastRowsToKeepWeights = 4;
 constexpr int kLeastClaimBlocks = 4;  // finding a claim takes two trips to L2
 
 // All but the tokens' map, and what only experts have.
@@ -94,6 +95,12 @@ void launch_experts(const ExpertsParams& params, const ExpertsPlan& plan, cudaSt
   map_tokens(down, slot_count, 1, ragged_box_rows(plan.down));
   cut_into_claims(down, down.n, likely_groups, plan.down);
   map_out(down, slot_count, 1, plan.down);
+  // Rows that start within a line of L2, as gpt-oss's do, read it in up to three K blocks. Where the math is
+  // slower than memory, a line that is marked to be dropped is gone before the last of them.
+  if (slot_count >= kLeastRowsToKeepWeights * likely_groups) {
+    up.keeps_weights = params.up.w.row_stride % kLineBytes != 0;
+    down.keeps_weights = params.down.w.row_stride % kLineBytes != 0;
+  }
   down.has_few_claims = int64_t{likely_groups} * down.claims <= plan.down.ctas * 3 / 2;
   launch_prepare_experts(params, plan, stream);
   launch_kernel(args, plan.up, stream);

@@ -8,6 +8,8 @@
 
 namespace fp8blk::sm90::mxfp4 {
 
+constexpr int kLineBytes = 128;  // of L2
+
 // A weight's exponents.
 struct Exponents {
   Exponents() = default;

@@ -8,9 +8,9 @@
 
 namespace fp8blk::sm90::mxfp4 {
 
-// Lines of the exponents, and then one line of each weight in each piece of K, which makes at most 4 MB.
+// Lines of the exponents, and then one line of each weight in each piece of K, up to about 4 MB.
 class Prefetch {
-  static constexpr int kLineBytes = 128;
+  static constexpr int kMostWeightLines = 33 << 10;
   static constexpr int64_t kMostExponentBytes = 2 << 20;
   // On an H100, a burst that comes sooner or from more SMs holds up the start of the product.
   static constexpr unsigned kPauseCycles = 1000, kMostCtas = 16;
@@ -30,7 +30,7 @@ class Prefetch {
     const int64_t bytes = int64_t{exponents.rows} * exponents.groups;
     const bool is_dense = view.column_stride == bytes_of(view.element) && view.row_stride == exponents.groups;
     if (is_dense && bytes <= kMostExponentBytes) exponent_lines_ = ceil_div(bytes, kLineBytes);
-    lines_ = exponent_lines_ + params.shape.n * pieces.count;
+    lines_ = exponent_lines_ + least(params.shape.n * pieces.count, kMostWeightLines);
   }
 
   unsigned ctas(int threads) const { return least(blocks_for(lines_, threads), kMostCtas); }

@@ -16,11 +16,12 @@ class ItemWriter {
     const int end = uniform(split_point(phase.blocks, phase.by_splits, item.part + 1));
     item.blocks = end - item.first_block;
     hand_out(item);
-    const uint64_t hint = uniform(item.shares_weights) ? kKeepInL2 : kDropFromL2;
+    const uint64_t hint = uniform(item.shares_weights) || phase.keeps_weights ? kKeepInL2 : kDropFromL2;
     const int column = uniform(item.column), batch = uniform(item.weight_batch);
 #pragma unroll 1
     for (int block = uniform(item.first_block); block < end; ++block, stage_.advance(T::kStages)) {
       const Barrier& full = shared.stage_full[stage_.index];
+      wait_for_window();
       stage_.wait_free(shared.stage_free);
       if (cute::elect_one_sync()) {
 #pragma unroll
@@ -44,6 +45,20 @@ class ItemWriter {
   __device__ __forceinline__ void finish() { hand_out({kDone}); }
 
  private:
+  // An SM's loads come back in about their order, so an item's exponents and tokens would queue behind a
+  // whole ring of weights. Both windows are even, since L2 fetches two K blocks of a weight at a time.
+  static constexpr int kFirstWindow = 2, kWindow = 4;
+  static_assert(kWindow <= T::kStages);
+
+  __device__ __forceinline__ void wait_for_window() {
+    if (on_their_way_ < window_) {
+      ++on_their_way_;
+      return;
+    }
+    oldest_.wait_full(T::shared().stage_full), oldest_.advance(T::kStages);
+    window_ = kWindow;
+  }
+
   __device__ __forceinline__ void hand_out(const Item& item) {
     auto& shared = T::shared();
     slot_.wait_free(shared.item_free);
@@ -52,7 +67,8 @@ class ItemWriter {
     slot_.advance(kItemSlots);
   }
 
-  Cursor slot_, stage_;
+  Cursor slot_, stage_, oldest_;
+  int on_their_way_ = 0, window_ = kFirstWindow;  // in K blocks
 };
 
 // The CTAs take the tiles in turn. A split tile's parts lie in neighbouring CTAs, so the last part, which

@@ -31,7 +31,7 @@ enum VariantIndex { kNarrow64, kWide32, kWide64, kWide128, kFine64 };
 // fit.
 constexpr Variant kVariants[] = {
     {.warpgroups = 2, .slabs = 1, .tokens = 64, .stages = 8, .registers = 128},
-    {.warpgroups = 4, .slabs = 1, .tokens = 32, .stages = 6, .registers = 80},
+    {.warpgroups = 4, .slabs = 1, .tokens = 32, .stages = 6, .registers = 80, .math_registers = 88},
     {.warpgroups = 4, .slabs = 1, .tokens = 64, .stages = 6, .registers = 96, .math_registers = 104},
     {.warpgroups = 2, .slabs = 2, .tokens = 128, .stages = 4, .registers = 168, .math_registers = 232},
     {.warpgroups = 2, .slabs = 1, .tokens = 64, .stages = 8, .registers = 168, .fine_groups = true},

@@ -85,6 +85,14 @@ def test_layers_of_real_size(m, n, k):
     oracle.assert_same_bits(out, fp8blk.gemm(*fp8blk.quantize(x), *w[:2], bias, block_size=BLOCK))
 
 
+@pytest.mark.parametrize("m", [1, 40, 128, 130])
+@pytest.mark.parametrize(("n", "k"), [(36860, 4096), (32768, 512), (150_000, 256)])
+def test_more_tiles_than_the_gpu_holds(m, n, k):
+    x, w, bias = torch.randn(m, k, device="cuda").bfloat16(), weight(n, k), torch.randn(n, device="cuda")
+    out = checked(fp8blk.linear, x=x, w=w.codes, w_scales=w.scales, bias=bias)
+    oracle.assert_product(out, quantized(x), w.values, bias)
+
+
 @pytest.mark.parametrize("m", [1, 7, 15, 29, 63, 97])
 @pytest.mark.parametrize(("n", "k"), [(64, 3972), (190, 1664), (388, 9216)])
 def test_every_cut_of_k_adds_the_bias_once(m, n, k):

@@ -28,8 +28,10 @@ void launch_product(const GemmParams& params, Tokens tokens, const Plan& plan, c
   encode_tensor_map(args.weight_map, params.w,
                     {CU_TENSOR_MAP_DATA_TYPE_UINT8, shape.k / 2, shape.n, 1, kWeightBlockBytes, weights,
                      CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
+  // TMA is slow to fill rows past the end with zeros, so the last tile loads the padding instead.
+  const int mapped_rows = round_up(shape.m, tile_rows);
   encode_tensor_map(args.token_map, tokens.codes,
-                    {CU_TENSOR_MAP_DATA_TYPE_UINT8, shape.k_blocks() * kBlockK, shape.m, 1, kBlockK,
+                    {CU_TENSOR_MAP_DATA_TYPE_UINT8, shape.k_blocks() * kBlockK, mapped_rows, 1, kBlockK,
                      tile_rows, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B});
   tokens.reorders_scales = true;
   launch_prepare_tokens(params, tokens, {}, args.pieces, stream);

@@ -6,7 +6,7 @@
 
 namespace fp8blk::sm90::mxfp4::decode {
 
-// Two launches. The first makes `tokens` from `params.a`. Their scales need room for whole tiles.
+// Two launches. The first makes `tokens` from `params.a`. They need room for whole tiles.
 void launch_product(const GemmParams& params, Tokens tokens, const Plan& plan, cudaStream_t stream);
 
 }  // namespace fp8blk::sm90::mxfp4::decode

@@ -34,22 +34,25 @@ bool lay_out(Plan& plan) {
 }
 
 // In microseconds, fitted to an H100.
-double estimate(const GemmShape& shape, const Plan& plan) {
+double estimate(const GemmShape& shape, const Plan& plan, int waves) {
   const int tokens = kVariants[plan.variant].tokens, rows = least(shape.m, tokens);
   const int blocks = ceil_div(shape.k_blocks(), plan.splits);
   const double math =
       0.0605 * plan.part_blocks + blocks * (plan.slabs * (0.0773 + 0.00119 * tokens) + 0.00038 * rows);
   const double loads = (shape.m > tokens ? 0.217e-6 : 0.127e-6) * shape.n * shape.k;
   const double sums = plan.slabs * rows * (0.00176 * plan.parts + (plan.splits > 1 ? 0.0114 : 0));
-  return 3.57 + std::hypot(math, loads) + sums + 0.1 * plan.splits;
+  const double start = waves > 1 ? 1.5 : 0;  // which the launch in front hides only for a lone wave
+  return 3.57 + std::hypot(waves * (start + math), loads) + waves * sums + 0.1 * plan.splits;
 }
 
 }  // namespace
 
 Plan plan_product(const Request& request) {
-  constexpr int kMostBlocks = 1 << 12;
+  constexpr int kMostBlocks = 1 << 12, kMostWaves = 4;
   const GemmShape& shape = request.shape;
   const int blocks = shape.k_blocks();
+  // A grid of several waves would spread over every SM, whatever the request allows.
+  const bool has_all_sms = request.sms == request.capacity.sms();
   Plan best;
   if (shape.routing != Routing::kDense || shape.batches > 1 || request.batch_invariant ||
       shape.block_k != kBlockK || blocks > kMostBlocks)
@@ -61,13 +64,14 @@ Plan plan_product(const Request& request) {
     if (down > 1 && variant.scales() > variant.tokens) continue;  // the tiles' scales would be interleaved
     for (int slabs = 1; slabs <= variant.warpgroups; ++slabs) {
       const int64_t tiles = int64_t{down} * ceil_div(shape.n, slabs * kSlabRows);
-      for (int splits = 1; splits <= least(blocks, kMaxCluster) && tiles <= request.clusters(splits);
-           ++splits) {
+      for (int splits = 1; splits <= least(blocks, kMaxCluster); ++splits) {
+        const int clusters = request.clusters(splits);
+        if (tiles > clusters * (splits <= 2 && has_all_sms ? kMostWaves : 1)) break;
         const int most_parts = least(variant.warpgroups / slabs, blocks / splits);
         for (const int parts : {most_parts, least(most_parts, 2)}) {
           Plan plan{index, slabs, parts, splits};
           plan.part_blocks = ceil_div(blocks, plan.pieces());
-          plan.microseconds = estimate(shape, plan);
+          plan.microseconds = estimate(shape, plan, ceil_div(tiles, clusters));
           if (plan.microseconds < best.microseconds && lay_out(plan)) best = plan;
         }
       }

@@ -3,7 +3,7 @@
 import torch
 
 import fp8blk
-from support.deepseek_v41 import FIRST_TEXT_TOKEN, SERVED, publish_v41
+from support.deepseek_v41 import FIRST_TEXT_TOKEN, IMAGE_TOKEN, SERVED, publish_v41
 from support.families import make_family
 from support.mxfp4_checkpoints import publish, publish_served_v4
 from support.tiny_models import read_config, read_tensors, write_checkpoint
@@ -56,6 +56,7 @@ def write_model(name, folder):
 def _settle_routing(folder):
     """The biases alone choose the experts, so that rounding cannot change them."""
     tensors = read_tensors(folder)
+    tensors["head.weight"][IMAGE_TOKEN] = 0  # never generated, as SGLang would route it by other biases
     for name, tensor in tensors.items():
         if name.endswith(".gate.bias"):
             tensors[name] = 4.0 * torch.randperm(len(tensor))

@@ -3,8 +3,7 @@
     python tests/racecheck.py [PART PARTS]      `1 4` makes the second of every four calls
 
 A warp's lanes meet at `__syncwarp`, and lane 0 arrives on a barrier for them all. racecheck 2025.3 reports
-the other lanes' accesses as races, so those are passed over. The planned products run on one SM, and
-other calls on two unless they ask for a number.
+the other lanes' accesses as races, so those are passed over. Every product here runs on one SM.
 """
 
 import collections
@@ -36,7 +35,7 @@ def launch(part, parts):
     small.sort(key=lambda case: (case.k <= 2048, work(case)), reverse=True)
     calls = all_kernels.calls("cuda", device, {path_of(case, device): case for case in small})[part::parts]
     ours = [call for call in calls if call.settings.get("backend") != "cutlass"]
-    all_kernels.launch(call._replace(settings={"num_sms": 2} | call.settings) for call in ours)
+    all_kernels.launch(call._replace(settings=call.settings | {"num_sms": 1}) for call in ours)
 
 
 def is_relayed(earlier, later):

@@ -20,10 +20,9 @@ from ._backends.reference.pieces import matrices, rows_per_piece, spans
 MOST_ROW_CHANGE = 1e-4
 """As a share of the row's norm."""
 
-_WIDTH = 128
+WIDE_SIDE = 128  # of a prepared weight's blocks
 _MOST_GROWTH = 1.1
 _MOST_KEPT = 0.02  # of the codes; at five bytes each, that is a tenth of their memory
-_LARGEST_CODE = 448.0
 _FARTHEST_SHIFT = 2.0**40  # by less, every code but 0 has already left e4m3's range
 
 
@@ -83,20 +82,20 @@ def _finite_magnitudes(values: Tensor) -> Tensor:
 
 def _shared_scales(codes: Tensor, old: Tensor, to: Sequence[int]) -> Tensor:
     """For each new block its largest old scale, halved as often as the block's values allow."""
-    block = to[0], old.shape[1] if _is_for_whole_rows(to) else _WIDTH // codes.shape[2]
+    block = to[0], old.shape[1] if _is_for_whole_rows(to) else WIDE_SIDE // codes.shape[2]
     amax = _block_maxima(_finite_magnitudes(codes).amax(2) * _finite_magnitudes(old), *block)
     largest = _block_maxima(_finite_magnitudes(old), *block)
     # The least power of two >= `used`. frexp is exact, where log2 and exp2 need not be.
-    used = amax / (largest * _LARGEST_CODE)
+    used = amax / (largest * _scales.LARGEST_CODE)
     mantissas = used.frexp().mantissa
     scales = largest * torch.where(mantissas == 0.5, used, used / mantissas)
     scales = torch.where(amax > 0, scales, 1).float().clamp_(min=_scales.SMALLEST_SCALE)
-    return scales.expand(-1, _scales.block_count(codes[0].numel(), _WIDTH))
+    return scales.expand(-1, _scales.block_count(codes[0].numel(), WIDE_SIDE))
 
 
 def _factors(old: Tensor, shared: Tensor, bk: int) -> Tensor:
     """`[rows, groups, 1]`: what each old group's codes are multiplied by."""
-    ratios = old / shared.repeat_interleave(_WIDTH // bk, dim=1)[:, : old.shape[1]]
+    ratios = old / shared.repeat_interleave(WIDE_SIDE // bk, dim=1)[:, : old.shape[1]]
     factors = ratios.abs().clamp_(1 / _FARTHEST_SHIFT, _FARTHEST_SHIFT).copysign_(ratios)
     return factors.masked_fill_(~old.isfinite(), torch.nan).float().unsqueeze(2)
 
@@ -153,22 +152,23 @@ def are_powers_of_two(scales: Tensor) -> bool:
 def _faster_block_sizes(q: Tensor, block_size: Sequence[int]) -> list[tuple[int, int]]:
     """The fastest first."""
     bn, bk = block_size
-    if _formats.format_of(q) is not _formats.E4M3 or bk == -1 or _WIDTH % bk != 0:
+    if _formats.format_of(q) is not _formats.E4M3 or bk == -1 or WIDE_SIDE % bk != 0:
         return []
     if not has_values(q):
         return []
     if (bn, bk) == (1, 32) and architecture(q.device) == "sm100":
         return []  # Blackwell's tensor cores take MXFP8 as it is
-    if bk == _WIDTH and not 0 < bn < min(_WIDTH, q.shape[-2]):
+    if bk == WIDE_SIDE and not 0 < bn < min(WIDE_SIDE, q.shape[-2]):
         return []
-    return [(_WIDTH, _WIDTH), (1, _WIDTH)]  # the second is for rows far smaller than their neighbours
+    # The second is for rows far smaller than their neighbours
+    return [(WIDE_SIDE, WIDE_SIDE), (1, WIDE_SIDE)]
 
 
 def choose_block_size(
     weights: Sequence[tuple[Tensor, Tensor]], block_size: Sequence[int], keeps_changes: bool = False
 ) -> tuple[int, int] | None:
     """The fastest block size that all these codes and scales can be shifted to, or None to leave them."""
-    if all(scales.stride(-1) == 0 for _, scales in weights) and tuple(block_size) == (1, _WIDTH):
+    if all(scales.stride(-1) == 0 for _, scales in weights) and tuple(block_size) == (1, WIDE_SIDE):
         return None  # prepared already
     for to in _faster_block_sizes(weights[0][0], block_size):
         if all(

@@ -9,6 +9,7 @@ from torch import Tensor
 FORMATS = ("fp32", "pow2", "ue8m0")
 LAYOUTS = ("tma", "column", "row")
 EXPONENT_BYTES = (torch.uint8, torch.float8_e8m0fnu)
+LARGEST_CODE = 448.0
 SMALLEST_SCALE = 2.0**-127
 NAN_EXPONENT = 255
 ATOM_ROWS = 128

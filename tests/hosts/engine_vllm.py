@@ -65,7 +65,7 @@ def logprobs_of(engine, prompts):
     ]
 
 
-def kernels_of(engine, _):
+def kernels_of(engine):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         generate(engine, [[5, 6, 7]])
     return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
@@ -80,7 +80,7 @@ def assert_serves(engine, folder, name):
 def test_logprobs_are_those_of_from_pretrained(start, tmp_path, name):
     engine = start(folder := write_model(name, tmp_path), **options_for(name))
     assert_serves(engine, folder, name)
-    assert_our_kernels(name, kernels_of(engine, tmp_path))
+    assert_our_kernels(name, kernels_of(engine))
 
 
 def test_prepared_weights_are_reloaded_after_sleep_under_cuda_graphs(start, tmp_path):

@@ -12,7 +12,6 @@ from .pieces import as_rows, matrices, row_pieces
 
 EPS = 1e-10
 NAN_CODE = 0x7F
-_LARGEST_CODE = 448.0
 
 
 def _group_amax(matrix: Tensor, group_size: int) -> Tensor:
@@ -30,7 +29,7 @@ def _per_value(row_scales: Tensor, k: int, group_size: int) -> Tensor:
 
 
 def _saturated_quotients(x: Tensor, scales: Tensor) -> Tensor:
-    return (x.float() / scales).clamp_(-_LARGEST_CODE, _LARGEST_CODE)
+    return (x.float() / scales).clamp_(-_scales.LARGEST_CODE, _scales.LARGEST_CODE)
 
 
 def block_amax(matrix: Tensor, block_size: Sequence[int]) -> Tensor:
@@ -40,7 +39,8 @@ def block_amax(matrix: Tensor, block_size: Sequence[int]) -> Tensor:
 
 def scales_for(amax: Tensor, scale_format: str, eps: float) -> Tensor:
     # On CUDA, division by a Python number would be a multiplication by its reciprocal.
-    scales = (amax.clamp(min=eps) / amax.new_full((), _LARGEST_CODE)).clamp_(min=_scales.SMALLEST_SCALE)
+    largest = amax.new_full((), _scales.LARGEST_CODE)
+    scales = (amax.clamp(min=eps) / largest).clamp_(min=_scales.SMALLEST_SCALE)
     scales.masked_fill_(~amax.isfinite(), math.nan)
     return scales if scale_format == "fp32" else _scales.from_exponents(_scales.to_exponents(scales))
 

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ... import _scales
+from ..._scales import LARGEST_CODE, from_exponents, to_exponents
 from ...nn._layer import CODES
 
-_E4M3_LARGEST, _E4M3_SMALLEST, _E2M1_LARGEST = 448, 2**-9, 6
+_E4M3_SMALLEST, _E2M1_LARGEST = 2**-9, 6
 
 
 def _e4m3(x: Tensor) -> Tensor:
-    return x.clamp(-_E4M3_LARGEST, _E4M3_LARGEST).to(CODES).float()
+    return x.clamp(-LARGEST_CODE, LARGEST_CODE).to(CODES).float()
 
 
 def _e2m1(x: Tensor) -> Tensor:
@@ -21,7 +21,7 @@ def _e2m1(x: Tensor) -> Tensor:
 
 
 def _power_of_two_above(x: Tensor) -> Tensor:
-    return _scales.from_exponents(_scales.to_exponents(x))
+    return from_exponents(to_exponents(x))
 
 
 def _rounded(
@@ -34,7 +34,7 @@ def _rounded(
 
 
 def to_mxfp8(x: Tensor) -> Tensor:
-    return _rounded(x, 32, lambda amax: _power_of_two_above(amax.clamp(min=1e-4) / _E4M3_LARGEST), _e4m3)
+    return _rounded(x, 32, lambda amax: _power_of_two_above(amax.clamp(min=1e-4) / LARGEST_CODE), _e4m3)
 
 
 def to_mxfp4(x: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynami
 from vllm.model_executor.utils import replace_parameter
 
 from ..._ops.gemm import bmm, gemm, linear
+from ..._preparation import WIDE_SIDE
 from ..._scales import EXPONENT_BYTES
 from .._prepared import prepare, prepared_of
 from .._terms import MX_BLOCK, invariant_if, why_not_block, why_not_here
@@ -28,7 +29,6 @@ Fp8BlockLinearKernel: Any = (
 
 Verdict = tuple[bool, str | None]
 Input = Tensor | tuple[Tensor, Tensor]
-_WIDE_ROWS = 128  # those of a prepared weight's blocks
 
 
 def _verdict(reason: str) -> Verdict:
@@ -120,7 +120,7 @@ class _BlockKernel(_Kernel):
             return linear(x, w, w_scales, bias, block_size=block_size, scale_format=self.scale_format)
 
     def _prepare(self, layer: Any, groups: int) -> None:
-        if not groups or len(layer.weight) // groups % _WIDE_ROWS == 0:  # or a block would span two weights
+        if not groups or len(layer.weight) // groups % WIDE_SIDE == 0:  # or a block would span two weights
             prepare(layer, ["weight"], self.block_size, may_rewrite_weights)
 
     def _take_grouped_forward(self, layer: Any) -> None:

@@ -46,6 +46,14 @@ def test_ranks_match_one_process(tmp_path, backend, device_type, world_size):
     ] * world_size
 
 
+def test_a_rank_fails_by_its_checks_and_not_by_its_shutdown(tmp_path):
+    script = tmp_path / "rank.py"
+    script.write_text(
+        "import atexit, os, sys\nassert sys.argv[1:] == ['word', '0']\natexit.register(os.abort)\n"
+    )
+    assert run_ranks(2, script, "word") == [0, 1]
+
+
 @pytest.mark.slow
 def test_the_example_runs_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

@@ -7,14 +7,24 @@ import sys
 
 import torch
 
+# After DDP, FSDP2 or a DTensor op, gloo's threads outlive destroy_process_group(). One that frees its last
+# tensor while Python shuts down aborts the process, so a rank that has passed skips the shutdown.
+RANK = """
+import os, runpy, sys
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+os._exit(0)
+"""
+
 
 def run_ranks(world_size, script, *arguments):
     """Each gets its rank as a last argument. Returns their exit statuses."""
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-u", "-c", RANK, script, *map(str, arguments)]
     with contextlib.ExitStack() as stack:
         ranks = []
         for rank in range(world_size):
-            ranks.append(subprocess.Popen([sys.executable, script, *map(str, (*arguments, rank))], env=env))
+            ranks.append(subprocess.Popen([*command, str(rank)], env=env))
             stack.callback(ranks[-1].kill)
         return [process.wait(timeout=600) for process in ranks]
 
